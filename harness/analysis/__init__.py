@@ -1,0 +1,1 @@
+"""Reading tables: show, compare and report. Nothing here imports torch."""

@@ -1,0 +1,38 @@
+"""The `harness` command: finds the subcommand, and turns errors into messages and exit codes."""
+
+import os
+import sys
+from importlib import import_module
+
+from harness.errors import BadInput
+from harness.redaction import redact
+from harness.terminal import plain
+
+# Each is a module of this package with `main(argv: list[str]) -> int`. Anything else is a run.
+COMMANDS = {
+    "show": "Print tables.",
+    "compare": "Say whether one table, or one setting, is faster than another.",
+    "report": "Write tables as one HTML page.",
+    "rerun": "Measure a stored cell again.",
+    "diff": "Find the first module at which two captures diverge.",
+    "convert": "Rewrite a checkpoint as safetensors.",
+    "setup": "Build a backend's own environment.",
+    "doctor": "Say which backends and devices work here.",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    # DeepSpeed's runner adds --local_rank, which the environment also holds.
+    words = [word for word in (sys.argv[1:] if argv is None else argv) if not word.startswith("--local_rank=")]
+    command = words.pop(0) if words and words[0] in COMMANDS else "run"
+    try:
+        return import_module(f"harness.cli.{command}").main(words)
+    except BadInput as error:
+        print("error: " + plain(redact(str(error))).replace("\n", "\n       "), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -1,0 +1,25 @@
+"""Errors that users see as a message, with no traceback. Each names the cause, then the way out."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class BadInput(ValueError):
+    """A mistake in what the user gave us. The command exits with 2."""
+
+
+class Unsupported(BadInput):
+    """A valid cell that its backend cannot run here. In a sweep it becomes an `unsupported` row."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known word or, if none is near, all of them."""
+    choices = sorted(known)
+    nearest = get_close_matches(word.lower(), choices, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def require_choice(key: str, value: object, known: Iterable[str]) -> None:
+    choices = list(known)
+    if value not in choices:
+        raise BadInput(f"{key}={value} is not a known value.\n{suggest(str(value), choices)}")

@@ -1,0 +1,1 @@
+"""From overrides to checked cells, in order. Nothing here imports torch."""

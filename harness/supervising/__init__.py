@@ -1,0 +1,1 @@
+"""Starting ranks and workers, and writing what they report. Nothing here measures."""

@@ -1,0 +1,1 @@
+"""What runs in a worker. It imports neither Hydra, pandas nor pyarrow."""
