@@ -1,0 +1,90 @@
+"""A user's prompt, and the checks that it passes before any model loads."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.config import SAMPLING_OPTIONS
+from harness.errors import BadInput, suggest
+
+PARAMETER_TYPES: dict[str, type] = {**SAMPLING_OPTIONS, "max_new_tokens": int}
+
+_RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "do_sample": (lambda value: True, "true or false"),
+    "temperature": (lambda value: 0 < value < math.inf, "a number above 0 (for greedy decoding, leave it out)"),
+    "top_k": (lambda value: value >= 0, "a whole number, 0 or more"),
+    "top_p": (lambda value: 0 < value <= 1, "a number above 0 and at most 1"),
+    "min_p": (lambda value: 0 <= value <= 1, "a number from 0 to 1"),
+    "typical_p": (lambda value: 0 < value <= 1, "a number above 0 and at most 1"),
+    "repetition_penalty": (lambda value: 0 < value < math.inf, "a number above 0"),
+    "no_repeat_ngram_size": (lambda value: value >= 0, "a whole number, 0 or more"),
+    "max_new_tokens": (lambda value: value >= 1, "a whole number, 1 or more"),
+}
+_ONLY_WHEN_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+
+
+@dataclass
+class Prompt:
+    """Either `text` or chat `messages`. `where` names its place in messages, as in "prompts.jsonl line 7"."""
+
+    text: str | None = None
+    messages: list[dict] | None = None
+    parameters: dict = field(default_factory=dict)
+    where: str = ""
+
+
+def check_parameters(parameters: Any, where: str) -> dict:
+    """A checked copy of generation parameters, without those that are null."""
+    if parameters is None:
+        return {}
+    if not isinstance(parameters, Mapping):
+        raise BadInput(f'{where}: parameters must be a mapping, such as {{"max_new_tokens": 32}}.')
+    checked = {key: _check_parameter(key, value, where) for key, value in parameters.items() if value is not None}
+    ignored = [key for key in _ONLY_WHEN_SAMPLING if key in checked]
+    if ignored and not checked.get("do_sample"):
+        raise BadInput(
+            f"{where}: greedy decoding would ignore {' and '.join(ignored)}.\n"
+            "Set do_sample to true there, or leave the option out."
+        )
+    return checked
+
+
+def parse_inputs(inputs: Any, parameters: Any, where: str) -> list[Prompt]:
+    """The prompts of one request, whose inputs are a text, a conversation, or a list of either."""
+    checked = check_parameters(parameters, where)
+    is_batch = isinstance(inputs, list) and bool(inputs) and not isinstance(inputs[0], Mapping)
+    return [_parse_input(item, dict(checked), where) for item in (inputs if is_batch else [inputs])]
+
+
+def _check_parameter(key: Any, value: Any, where: str) -> Any:
+    if key not in PARAMETER_TYPES:
+        raise BadInput(f"{where}: {key} is not a parameter that we support.\n{suggest(str(key), PARAMETER_TYPES)}")
+    kind = PARAMETER_TYPES[key]
+    in_range, expected = _RANGES[key]
+    # Exact types, because Python counts true as a whole number.
+    if not (type(value) is kind or (kind is float and type(value) is int)) or not in_range(value):
+        raise BadInput(f"{where}: {key} is {value!r}.\nIt must be {expected}.")
+    return kind(value)
+
+
+def _parse_input(item: Any, parameters: dict, where: str) -> Prompt:
+    if item is None or item == [] or (isinstance(item, str) and not item.strip()):
+        raise BadInput(f"{where}: the prompt is empty.\nFill it in, or remove the record.")
+    if isinstance(item, str):
+        return Prompt(text=_check_text(item, where), parameters=parameters, where=where)
+    if not isinstance(item, list):
+        raise BadInput(f"{where}: the prompt is {item!r:.60}.\nIt must be text, or a list of chat messages.")
+    for number, message in enumerate(item, 1):
+        if not isinstance(message, Mapping) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
+            raise BadInput(f'{where}: message {number} is not of the form {{"role": "user", "content": "text"}}.')
+        _check_text(message["content"], where)
+    return Prompt(messages=[dict(message) for message in item], parameters=parameters, where=where)
+
+
+def _check_text(text: str, where: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:  # JSON can spell half of a surrogate pair, which no tokenizer takes
+        raise BadInput(f"{where}: {text[error.start]!a} is half of a character.\nRepair or remove it.") from None
+    return text
