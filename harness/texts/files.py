@@ -123,9 +123,10 @@ def _read_json(path: Path, field: str | None) -> Records:
 def _read_csv(path: Path, field: str | None) -> Records:
     text = _read_text(path)
     # Spreadsheets separate by locale. The right separator is the one that finds the prompt's column in the header.
-    headers = {mark: next(_csv_rows(text, mark, path, strict=False), (1, []))[1] for mark in ",;\t|"}
+    headers = {mark: next(_csv_rows(text, path, delimiter=mark), (1, []))[1] for mark in ",;\t|"}
     separator = next((mark for mark, header in headers.items() if _find_fields(header, field)), ",")
-    rows = _csv_rows(text, separator, path, strict=True)
+    spaced = any(name.startswith(" ") for name in headers[separator][1:])  # typed by hand, as in "id, prompt"
+    rows = _csv_rows(text, path, delimiter=separator, skipinitialspace=spaced, strict=True)
     line, header = next(rows, (1, []))
     if not header:
         return
@@ -142,10 +143,10 @@ def _read_csv(path: Path, field: str | None) -> Records:
         yield f"line {line}", record | parsed
 
 
-def _csv_rows(text: str, separator: str, path: Path, strict: bool) -> Iterator[tuple[int, list[str]]]:
+def _csv_rows(text: str, path: Path, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with the line that it starts on."""
     csv.field_size_limit(MAX_BYTES)
-    reader = csv.reader(io.StringIO(text), delimiter=separator, strict=strict)
+    reader = csv.reader(io.StringIO(text), **dialect)
     line = 1
     try:
         for cells in reader:

@@ -1,6 +1,5 @@
 """A user's prompt, and the checks that it passes before any model loads."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,12 +11,12 @@ PARAMETER_TYPES: dict[str, type] = {**SAMPLING_OPTIONS, "max_new_tokens": int}
 
 _RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "do_sample": (lambda value: True, "true or false"),
-    "temperature": (lambda value: 0 < value < math.inf, "a number above 0 (for greedy decoding, leave it out)"),
+    "temperature": (lambda value: value > 0, "a number above 0 (for greedy decoding, leave it out)"),
     "top_k": (lambda value: value >= 0, "a whole number, 0 or more"),
     "top_p": (lambda value: 0 < value <= 1, "a number above 0 and at most 1"),
     "min_p": (lambda value: 0 <= value <= 1, "a number from 0 to 1"),
     "typical_p": (lambda value: 0 < value <= 1, "a number above 0 and at most 1"),
-    "repetition_penalty": (lambda value: 0 < value < math.inf, "a number above 0"),
+    "repetition_penalty": (lambda value: value > 0, "a number above 0"),
     "no_repeat_ngram_size": (lambda value: value >= 0, "a whole number, 0 or more"),
     "max_new_tokens": (lambda value: value >= 1, "a whole number, 1 or more"),
 }
@@ -62,8 +61,9 @@ def _check_parameter(key: Any, value: Any, where: str) -> Any:
         raise BadInput(f"{where}: {key} is not a parameter that we support.\n{suggest(str(key), PARAMETER_TYPES)}")
     kind = PARAMETER_TYPES[key]
     in_range, expected = _RANGES[key]
-    # Exact types, because Python counts true as a whole number.
-    if not (type(value) is kind or (kind is float and type(value) is int)) or not in_range(value):
+    # Exact types, because Python counts true as a number. pandas writes 3.0 for 3 in a column that has gaps.
+    is_number = type(value) in (int, float) and abs(value) < 2**63 and (kind is float or value % 1 == 0)
+    if not (type(value) is bool if kind is bool else is_number and in_range(value)):
         raise BadInput(f"{where}: {key} is {value!r}.\nIt must be {expected}.")
     return kind(value)
 
