@@ -1,0 +1,133 @@
+"""Telling pools apart in few words: the settings that vary, and those that all share."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from harness.analysis.formats import shorten
+from harness.analysis.pooling import Pool
+from harness.config import WORK_KEYS, Cell, describe
+
+_DEFAULTS = {key: value for key, value, _ in describe(Cell())}
+# What a row says really ran, and the config key that asked for it. A failed row may have only the key.
+_FACTS = {
+    "model": "model.name",
+    "weights": "model.weights",
+    "backend": "backend.name",
+    "quant": "backend.quant",
+    "dtype": "dtype",
+    "device": "device",
+    "ranks": "ranks",
+    "threads": "threads",
+    "batch_size": "workload.batch_size",
+    "prompt_tokens": "workload.prompt_tokens",
+    "new_tokens": "workload.new_tokens",
+    "label": "label",
+    "python": "python",
+}
+_ASKED_BY = {*_FACTS.values(), "backend._target_"}
+_KNOWN_ONLY_WHEN_RUN = ("quant", "compute_dtype", "parallel", "device_name", "threads")
+_IMPLIED_BY_NAME = ("backend.", "model.shape.")
+
+
+def is_work_key(key: str) -> bool:
+    return key.partition(".")[0] in WORK_KEYS
+
+
+def as_text(value: Any) -> str:
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def phrase(settings: Mapping[str, str]) -> str:
+    """Settings as a user would type them."""
+    return " ".join(f"{key}={shorten(value, 60)}" for key, value in settings.items() if value)
+
+
+def natural_order(text: str) -> tuple[float, str]:
+    first = text.partition(" ")[0]
+    return (float(first), text) if first.isdecimal() else (float("inf") if text else -1, text)
+
+
+def differences(settings: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
+    """The keys on which flat mappings disagree, each with its distinct values."""
+    keys = dict.fromkeys(key for mapping in settings for key in mapping)
+    values = {key: list(dict.fromkeys(as_text(mapping.get(key)) or "none" for mapping in settings)) for key in keys}
+    return {key: found for key, found in values.items() if len(found) > 1}
+
+
+class Names:
+    """How a set of pools is labelled. No two pools that have numbers get the same name."""
+
+    def __init__(self, pools: Sequence[Pool], also: Iterable[str] = ()) -> None:
+        self.settings = {pool: _settings(pool) | {key: as_text(pool.value(key)) for key in also} for pool in pools}
+        self.varying = self._find_varying()
+        self.environments: dict[str, Pool] = {}  # one pool of each, by number, if names need them
+        self._tell_twins_apart()
+
+    def cells(self, pool: Pool) -> dict[str, str]:
+        return {key: self.settings[pool].get(key, "") for key in self.varying}
+
+    def name(self, pool: Pool) -> str:
+        return phrase(self.cells(pool)) or phrase({"backend": self.settings[pool]["backend"]})
+
+    def shared(self) -> str:
+        """What all have in common, without the settings that are at their defaults."""
+        pool = next((pool for pool in self.settings if pool.ok), next(iter(self.settings)))
+        shown = {
+            key: value
+            for key, value in self.settings[pool].items()
+            if key not in self.varying and not key.startswith(_IMPLIED_BY_NAME) and value != as_text(_DEFAULTS.get(key))
+        }
+        if shown.get("weights") == "pretrained":
+            del shown["weights"]
+        return phrase(shown)
+
+    def _find_varying(self) -> list[str]:
+        keys = dict.fromkeys(key for settings in self.settings.values() for key in settings)
+        varying = []
+        for key in keys:
+            # A backend's options differ from another backend's by nature. That says nothing new.
+            owner = key.partition(".")[0] if key.startswith(_IMPLIED_BY_NAME) else ""
+            seen = defaultdict(set)
+            for pool, settings in self.settings.items():
+                if pool.ok or key not in _KNOWN_ONLY_WHEN_RUN:
+                    seen[settings.get(owner)].add(settings.get(key, ""))
+            if any(len(values) > 1 for values in seen.values()):
+                varying.append(key)
+        return varying
+
+    def _tell_twins_apart(self) -> None:
+        measured = [pool for pool in self.settings if pool.ok]
+        for column in ("revision", "environment", "cell_id"):
+            seen = defaultdict(set)
+            for pool in measured:
+                seen[tuple(self.cells(pool).values())].add(pool.latest[column])
+            if all(len(values) == 1 for values in seen.values()):
+                continue
+            self.varying.append(column)
+            numbers: dict[str | None, str] = {}
+            for pool in measured:
+                value = pool.latest[column]
+                if column == "environment":
+                    value = numbers.setdefault(value, str(len(numbers) + 1))
+                    self.environments.setdefault(value, pool)
+                self.settings[pool][column] = (value or "")[:12]
+
+
+def _settings(pool: Pool) -> dict[str, str]:
+    row, config = pool.latest, pool.config
+    settings = {}
+    for name, key in _FACTS.items():
+        settings[name] = as_text(config.get(key) if row.get(name) is None else row[name])
+        if name == "dtype":
+            settings["compute_dtype"] = "" if row["compute_dtype"] == row["dtype"] else as_text(row["compute_dtype"])
+        elif name == "device":
+            settings["device_name"] = as_text(row["device_name"])
+        elif name == "ranks":
+            settings["parallel"] = "" if row["parallel"] == "none" else as_text(row["parallel"])
+    return settings | {
+        key: as_text(value) for key, value in config.items() if is_work_key(key) and key not in _ASKED_BY
+    }
