@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from harness.errors import BadInput
+from harness.errors import Aborted, BadInput
 
 if TYPE_CHECKING:
     from harness.analysis.comparison import compare
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from harness.pipeline import Pipeline
     from harness.supervising.sweep import run
 
-__all__ = ["BadInput", "Pipeline", "compare", "load", "run"]
+__all__ = ["Aborted", "BadInput", "Pipeline", "compare", "load", "run"]
 __version__ = "0.1.0"
 
 # Imported on first use, because workers import this package too and must not load Hydra or pandas.

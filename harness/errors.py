@@ -12,6 +12,10 @@ class Unsupported(BadInput):
     """A valid cell that its backend cannot run here. In a sweep it becomes an `unsupported` row."""
 
 
+class Aborted(RuntimeError):
+    """A fault that ends a run early, such as a full disk or a lost rank. The command exits with 1."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word or, if none is near, all of them."""
     choices = sorted(known)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from importlib import import_module
+from importlib import import_module, metadata
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from harness.config import Cell
+from harness.errors import Unsupported
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -71,6 +72,7 @@ class Backend:
     devices: ClassVar[tuple[str, ...]] = ("cuda", "cpu")  # device=auto takes the first that is present
     tensor_parallel: ClassVar[bool] = False  # otherwise several ranks are replicas
     placeable: ClassVar[bool] = False  # whether `placement` applies
+    loads_quantized: ClassVar[tuple[str, ...]] = ("fp8",)  # quantised checkpoints that it takes; FP8 is dequantised
 
     @property
     def compiled(self) -> bool:
@@ -98,6 +100,16 @@ class Backend:
 
     def prepare(self, model: PreTrainedModel, cell: Cell, world: World) -> Engine:
         raise NotImplementedError
+
+
+def require_packages(backend: str, *packages: str) -> None:
+    for package in packages:
+        try:
+            metadata.version(package)
+        except metadata.PackageNotFoundError:
+            raise Unsupported(
+                f"backend={backend} needs {package}, which the workers' Python lacks.\nSee: harness doctor"
+            ) from None
 
 
 def backend_class(target: str) -> type[Backend]:

@@ -4,7 +4,7 @@ import os
 import sys
 from importlib import import_module
 
-from harness.errors import BadInput
+from harness.errors import Aborted, BadInput
 from harness.redaction import redact
 from harness.terminal import plain
 
@@ -27,9 +27,9 @@ def main(argv: list[str] | None = None) -> int:
     command = words.pop(0) if words and words[0] in COMMANDS else "run"
     try:
         return import_module(f"harness.cli.{command}").main(words)
-    except BadInput as error:
+    except (BadInput, Aborted) as error:
         print("error: " + plain(redact(str(error))).replace("\n", "\n       "), file=sys.stderr)
-        return 2
+        return 2 if isinstance(error, BadInput) else 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130

@@ -1,0 +1,2 @@
+_target_: harness.backends.hf.HF
+compile: true

@@ -1,0 +1,2 @@
+activations: true
+weights: true

@@ -1,0 +1,3 @@
+batch_size: 64
+prompt_tokens: 20
+new_tokens: 492

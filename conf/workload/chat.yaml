@@ -1,0 +1,2 @@
+prompt_tokens: 512
+new_tokens: 128

@@ -1,0 +1,2 @@
+prompt_tokens: 4096
+new_tokens: 32

@@ -1,0 +1,26 @@
+"""What a model that bitsandbytes has quantised really holds."""
+
+from bitsandbytes.nn import Linear4bit, Linear8bitLt
+from transformers import PreTrainedModel
+
+from harness.backends.base import Facts
+from harness.backends.facts import converted_share, linear_sizes, tensor_bytes
+from harness.config import Cell
+from harness.errors import Unsupported
+from harness.worker.loading import skeleton
+
+
+def add_quantization(facts: Facts, model: PreTrainedModel, cell: Cell) -> None:
+    layers = [module for module in model.modules() if isinstance(module, Linear4bit | Linear8bitLt)]
+    if not layers:
+        raise Unsupported("bitsandbytes quantised no layer of this model as placed.\nRaise placement.max_memory.")
+    facts.quant = "int8" if isinstance(layers[0], Linear8bitLt) else layers[0].weight.quant_type
+    if (asked := cell.backend.get("quant")) not in (None, facts.quant):
+        raise Unsupported(f"This checkpoint is already {facts.quant}, so it cannot be {asked}.\nUse backend=hf.")
+    facts.quantized_fraction = converted_share(linear_sizes(skeleton(cell)), model, set(layers).__contains__)
+    # The scales are neither parameters nor buffers.
+    scales = tensor_bytes(
+        layer.weight.SCB if facts.quant == "int8" else layer.weight.quant_state.absmax for layer in layers
+    )
+    facts.weight_bytes += scales
+    facts.step_bytes += scales

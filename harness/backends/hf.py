@@ -1,0 +1,101 @@
+"""Plain transformers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from harness.backends.base import Backend, Engine, require_packages
+from harness.config import Cell, setting
+from harness.errors import BadInput, Unsupported, require_choice
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel
+
+    from harness.worker.world import World
+
+
+@dataclass(frozen=True)
+class HF(Backend):
+    """transformers' own `generate`, optionally compiled, or quantised by bitsandbytes."""
+
+    quant: str | None = setting(None, "int8 or nf4, through bitsandbytes.")
+    attention: str | None = setting(None, "eager, sdpa, flex_attention or flash_attention_2/3. By default, the model's.")
+    compile: bool = setting(False, "Use a static cache and a compiled decode step.")
+
+    placeable: ClassVar[bool] = True
+    loads_quantized: ClassVar[tuple[str, ...]] = ("fp8", "bitsandbytes")
+
+    @property
+    def compiled(self) -> bool:
+        return self.compile or self.attention == "flex_attention"
+
+    def validate(self) -> None:
+        if self.quant is not None:
+            require_choice("backend.quant", self.quant, ["int8", "nf4"])
+        if self.attention is not None:
+            known = ["eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3"]
+            require_choice("backend.attention", self.attention, known)
+        if self.compile and self.quant:
+            raise BadInput("transformers does not compile bitsandbytes models.\nDrop backend.compile or backend.quant.")
+
+    def check(self, cell: Cell, config: PretrainedConfig) -> None:
+        from harness.worker.loading import skeleton
+
+        if self.quant:
+            require_packages(self.name, "bitsandbytes")
+            if cell.dtype == "float64":
+                raise Unsupported("bitsandbytes has no float64 kernels.\nUse dtype=float32 or a 16-bit dtype.")
+        if self.attention == "flash_attention_2" and not find_spec("flash_attn"):
+            # transformers would fetch a kernel from the hub and run it.
+            raise Unsupported("flash_attention_2 needs the flash-attn package.\nInstall it, or use sdpa.")
+        if self.attention:
+            try:
+                skeleton(cell, attn_implementation=self.attention)
+            except (ImportError, ValueError) as error:
+                reason = str(error).split(". ")[0]
+                raise Unsupported(f"backend.attention={self.attention} cannot run here: {reason}.") from error
+
+    def load(self, cell: Cell, world: World) -> PreTrainedModel:
+        import torch
+        from transformers import BitsAndBytesConfig
+
+        from harness.worker.loading import load_model
+
+        options: dict[str, Any] = {"attn_implementation": self.attention} if self.attention else {}
+        if self.quant:
+            options["quantization_config"] = BitsAndBytesConfig(
+                load_in_8bit=self.quant == "int8",
+                load_in_4bit=self.quant == "nf4",
+                bnb_4bit_quant_type="nf4",
+                bnb_4bit_compute_dtype=getattr(torch, cell.dtype),
+                llm_int8_enable_fp32_cpu_offload=True,  # offloaded layers stay whole, and the row shows it
+            )
+        return load_model(cell, world, **options)
+
+    def prepare(self, model: PreTrainedModel, cell: Cell, world: World) -> Engine:
+        from harness.backends.engine import TransformersEngine
+        from harness.backends.facts import read_facts
+
+        facts = read_facts(model, details={"attention": model.config._attn_implementation})
+        if getattr(model, "hf_quantizer", None):
+            from harness.backends.bitsandbytes import add_quantization
+
+            add_quantization(facts, model, cell)
+        return TransformersEngine(model, facts, **(_compile_options(model, world) if self.compile else {}))
+
+
+def _compile_options(model: PreTrainedModel, world: World) -> dict[str, Any]:
+    import torch
+    from transformers import CompileConfig
+
+    compilable = getattr(model, "_can_compile_fullgraph", False) or getattr(model, "_supports_static_cache", False)
+    places = set(getattr(model, "hf_device_map", {}).values())
+    if not compilable or "disk" in places or ("cpu" in places and len(places) > 1):
+        # transformers would run it uncompiled.
+        raise Unsupported(f"transformers cannot compile this {model.config.model_type} model as placed.\nUse backend=hf.")
+    torch._dynamo.config.fail_on_recompile_limit_hit = True  # rather than go on uncompiled
+    config = CompileConfig(mode="reduce-overhead" if world.device.type == "cuda" else "default")
+    config._compile_all_devices = True  # otherwise it skips compiling on a CPU
+    return {"cache_implementation": "static", "compile_config": config}
