@@ -5,7 +5,7 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +41,7 @@ def print_blocks(blocks: Iterable[Block], markdown: bool = False) -> None:
             items = [("- " if markdown else "  ") + escape(item) for item in block.items]
             texts.append("\n".join([f"{block.title}:", *items]) if items else "")
         elif block:
-            texts.append(_grid_text([[escape(cell) for cell in line] for line in _grid_lines(block)], markdown))
+            texts.append(_grid_text(without_empty_columns(block), escape, markdown))
     print("\n\n".join(filter(None, texts)))
 
 
@@ -92,21 +92,17 @@ def without_empty_columns(grid: Grid) -> Grid:
     return [{name: line[name] for name in names} for line in grid]
 
 
-def is_numeric(cells: Iterable[str]) -> bool:
-    return all(_NUMERIC.fullmatch(cell) for cell in cells if cell)
+def numeric_columns(grid: Grid) -> set[str]:
+    return {name for name in grid[0] if all(_NUMERIC.fullmatch(line[name]) for line in grid if line[name])}
 
 
-def _grid_lines(grid: Grid) -> list[list[str]]:
-    grid = without_empty_columns(grid)
-    return [list(grid[0]), *(list(line.values()) for line in grid)]
-
-
-def _grid_text(lines: list[list[str]], markdown: bool) -> str:
+def _grid_text(grid: Grid, escape: Callable[[str], str], markdown: bool) -> str:
     # rich's Table wraps to the terminal, which spoils pasting, and takes a millisecond a cell.
-    columns = []
-    for cells in zip(*lines, strict=True):
+    columns, numeric = [], numeric_columns(grid)
+    for name in grid[0]:
+        cells = [escape(cell) for cell in (name, *(line[name] for line in grid))]
         lengths = [cell_len(cell) for cell in cells]
-        width, to_right = max(3, *lengths), is_numeric(cells[1:])
+        width, to_right = max(3, *lengths), name in numeric
         gaps = [" " * (width - length) for length in lengths]
         padded = [gap + cell if to_right else cell + gap for cell, gap in zip(cells, gaps, strict=True)]
         rule = "-" * (width - 1) + (":" if markdown and to_right else "-")

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from harness.analysis.formats import shorten
 from harness.analysis.pooling import Pool
 from harness.config import WORK_KEYS, Cell, describe
 
@@ -41,9 +40,14 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def phrase(settings: Mapping[str, str]) -> str:
+def shorten_setting(text: str, width: int = 44) -> str:
+    """Paths and hub ids differ at their ends, so the middle goes."""
+    return text if len(text) <= width else f"{text[:18]}…{text[19 - width :]}"
+
+
+def phrase(settings: Mapping[str, str], width: int = 60) -> str:
     """Settings as a user would type them."""
-    return " ".join(f"{key}={shorten(value, 60)}" for key, value in settings.items() if value)
+    return " ".join(f"{key}={shorten_setting(value, width)}" for key, value in settings.items() if value)
 
 
 def natural_order(text: str) -> tuple[float, str]:
@@ -62,9 +66,10 @@ class Names:
     """How a set of pools is labelled. No two pools that have numbers get the same name."""
 
     def __init__(self, pools: Sequence[Pool], also: Iterable[str] = ()) -> None:
+        also = [key for key in also if key not in _ASKED_BY]
         self.settings = {pool: _settings(pool) | {key: as_text(pool.value(key)) for key in also} for pool in pools}
         self.varying = self._find_varying()
-        self.environments: dict[str, Pool] = {}  # one pool of each, by number, if names need them
+        self.environments: dict[str, str] = {}  # what sets each apart, and its number, if names need them
         self._tell_twins_apart()
 
     def cells(self, pool: Pool) -> dict[str, str]:
@@ -72,6 +77,10 @@ class Names:
 
     def name(self, pool: Pool) -> str:
         return phrase(self.cells(pool)) or phrase({"backend": self.settings[pool]["backend"]})
+
+    def order(self, pool: Pool) -> list[tuple[float, str]]:
+        """A sort key by settings, since rounds run in a shuffled order."""
+        return [natural_order(cell) for cell in self.cells(pool).values()]
 
     def shared(self) -> str:
         """What all have in common, without the settings that are at their defaults."""
@@ -102,19 +111,20 @@ class Names:
     def _tell_twins_apart(self) -> None:
         measured = [pool for pool in self.settings if pool.ok]
         for column in ("revision", "environment", "cell_id"):
-            seen = defaultdict(set)
+            groups = defaultdict(list)
             for pool in measured:
-                seen[tuple(self.cells(pool).values())].add(pool.latest[column])
-            if all(len(values) == 1 for values in seen.values()):
+                groups[tuple(self.cells(pool).values())].append(pool)
+            twins = [group for group in groups.values() if len({pool.latest[column] for pool in group}) > 1]
+            if not twins:
                 continue
             self.varying.append(column)
-            numbers: dict[str | None, str] = {}
+            keys = sorted({key for group in twins for key in differences([pool.environment for pool in group])})
             for pool in measured:
-                value = pool.latest[column]
+                text = (pool.latest[column] or "")[:12]
                 if column == "environment":
-                    value = numbers.setdefault(value, str(len(numbers) + 1))
-                    self.environments.setdefault(value, pool)
-                self.settings[pool][column] = (value or "")[:12]
+                    described = phrase({key: as_text(pool.environment.get(key)) or "none" for key in keys}, width=200)
+                    text = self.environments.setdefault(described, str(len(self.environments) + 1))
+                self.settings[pool][column] = text
 
 
 def _settings(pool: Pool) -> dict[str, str]:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from harness.analysis.formats import Block, Grid, Listing, at_most, byte_size, number, print_blocks, shorten
-from harness.analysis.naming import Names, as_text, differences, natural_order, phrase
+from harness.analysis.naming import Names, as_text, differences, shorten_setting
 from harness.analysis.pooling import SPEED_COLUMNS, Pool, listed, pool_rows
 from harness.analysis.quality import BROKEN, DEGRADED, MEANINGS, NOT_SCORED
 
@@ -28,12 +28,7 @@ def print_summary(rows: pd.DataFrame) -> None:
         return
     pools = pool_rows(rows)
     names = Names(pools)
-    print_blocks(summary_blocks(in_order(pools, names), names))
-
-
-def in_order(pools: Sequence[Pool], names: Names) -> list[Pool]:
-    """Sorted by their settings, since rounds run in a shuffled order."""
-    return sorted(pools, key=lambda pool: [natural_order(cell) for cell in names.cells(pool).values()])
+    print_blocks(summary_blocks(sorted(pools, key=names.order), names))
 
 
 def summary_blocks(pools: Sequence[Pool], names: Names, columns: Sequence[str] = ()) -> list[Block]:
@@ -75,11 +70,6 @@ def summary_record(pool: Pool, names: Names, columns: Sequence[str] = ()) -> dic
     return record | others | {"tokens_per_s_spread": pool.spread("tokens_per_s"), "warnings": pool.warnings}
 
 
-def shorten_setting(text: str) -> str:
-    """Paths and hub ids differ at their ends, so the middle goes."""
-    return text if len(text) <= 44 else f"{text[:18]}…{text[-25:]}"
-
-
 def with_spread(pool: Pool, column: str) -> str:
     spread = pool.spread(column)
     return number(pool.value(column)) + ("" if spread is None else f" ±{spread:.1%}")
@@ -96,11 +86,7 @@ def notes(pools: Sequence[Pool], names: Names) -> list[str]:
     if any(pool.latest["parallel"] == "replica" for pool in measured):
         lines.append("replica: each rank generates its own batch, and tokens/s counts them all.")
     if names.environments:
-        keys = differences([pool.environment for pool in names.environments.values()])
-        described = [
-            f"environment {tag}: {phrase({key: as_text(pool.environment.get(key)) for key in keys})}"
-            for tag, pool in names.environments.items()
-        ]
+        described = [f"environment {tag}: {text}" for text, tag in names.environments.items()]
         return lines + at_most(described, _MOST_LINES)
     environments = list({pool.latest["environment"]: pool.environment for pool in measured}.values())
     for key, values in differences(environments).items():

@@ -32,7 +32,7 @@ def main(argv: list[str]) -> int:
     apart_by = ["run_id", "round"] if args.each_round else []
     pools = pool_rows(rows, apart_by)
     names = Names(pools, apart_by)
-    pools = summary.in_order(pools, names)
+    pools.sort(key=names.order)
     if args.sort:
         known = [pool for pool in pools if pool.value(args.sort) is not None]
         try:
