@@ -1,6 +1,7 @@
 """A table on disk: a folder of parquet files that `pd.read_parquet` reads whole at any moment."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ class TableWriter:
         self.run_id = run_id
         self._rows = SCHEMA.empty_table()
         self._file_number = 0
+        self.failed = False
 
     def append(self, row: dict[str, Any]) -> None:
         if unknown := row.keys() - SCHEMA.names:
@@ -46,7 +48,9 @@ class TableWriter:
                 os.fsync(file.fileno())
             draft.replace(path)
         except OSError as error:
-            draft.unlink(missing_ok=True)
+            self.failed = True
+            with suppress(OSError):
+                draft.unlink()
             raise Aborted(
                 f"Rank 0 could not add a row to {self.folder}: {error.strerror or error}.\n"
                 "Earlier rows are whole. Make room, then run again with resume=true."

@@ -21,7 +21,9 @@ class HF(Backend):
     """transformers' own `generate`, optionally compiled, or quantised by bitsandbytes."""
 
     quant: str | None = setting(None, "int8 or nf4, through bitsandbytes.")
-    attention: str | None = setting(None, "eager, sdpa, flex_attention or flash_attention_2/3. By default, the model's.")
+    attention: str | None = setting(
+        None, "eager, sdpa, flex_attention or flash_attention_2/3. By default, the model's."
+    )
     compile: bool = setting(False, "Use a static cache and a compiled decode step.")
 
     placeable: ClassVar[bool] = True
@@ -94,7 +96,9 @@ def _compile_options(model: PreTrainedModel, world: World) -> dict[str, Any]:
     places = set(getattr(model, "hf_device_map", {}).values())
     if not compilable or "disk" in places or ("cpu" in places and len(places) > 1):
         # transformers would run it uncompiled.
-        raise Unsupported(f"transformers cannot compile this {model.config.model_type} model as placed.\nUse backend=hf.")
+        raise Unsupported(
+            f"transformers cannot compile this {model.config.model_type} model as placed.\nUse backend=hf."
+        )
     torch._dynamo.config.fail_on_recompile_limit_hit = True  # rather than go on uncompiled
     config = CompileConfig(mode="reduce-overhead" if world.device.type == "cuda" else "default")
     config._compile_all_devices = True  # otherwise it skips compiling on a CPU

@@ -58,7 +58,9 @@ class IPEX(OnShards):
         require_packages(self.name, PACKAGE)
         # From metadata, because under another torch the import itself crashes.
         if version(PACKAGE).split(".")[:2] != version("torch").split(".")[:2]:
-            raise Unsupported(f"IPEX {version(PACKAGE)} cannot run on torch {version('torch')}.\nRun: harness setup ipex")
+            raise Unsupported(
+                f"IPEX {version(PACKAGE)} cannot run on torch {version('torch')}.\nRun: harness setup ipex"
+            )
         runnable = {
             "float32": True,
             "bfloat16": torch.ops.mkldnn._is_mkldnn_bf16_supported(),
@@ -81,7 +83,10 @@ class IPEX(OnShards):
         model.config.use_cache = True
         model = ipex.llm.optimize(model, dtype=getattr(torch, cell.dtype), inplace=True)
         classes = [type(module).__name__ for module in model.modules()]
-        facts.details |= {"fused_layers": classes.count("_IPEXDecoderLayerCPU"), "traced": hasattr(model, "trace_graph")}
+        facts.details |= {
+            "fused_layers": classes.count("_IPEXDecoderLayerCPU"),
+            "traced": hasattr(model, "trace_graph"),
+        }
         if not any(name.startswith("_IPEX") for name in classes):
             raise Unsupported(f"IPEX optimises nothing in a {model.config.model_type} model.\nUse backend=hf.")
         if not facts.details["fused_layers"]:

@@ -1,5 +1,7 @@
 """The `harness` command: finds the subcommand, and turns errors into messages and exit codes."""
 
+import base64
+import json
 import os
 import sys
 from importlib import import_module
@@ -19,11 +21,14 @@ COMMANDS = {
     "setup": "Build a backend's own environment.",
     "doctor": "Say which backends and devices work here.",
 }
+PACKED = "--packed="  # launchers/deepspeed sends the arguments this way, so that no remote shell can read them
 
 
 def main(argv: list[str] | None = None) -> int:
     # DeepSpeed's runner adds --local_rank, which the environment also holds.
     words = [word for word in (sys.argv[1:] if argv is None else argv) if not word.startswith("--local_rank=")]
+    if len(words) == 1 and words[0].startswith(PACKED):
+        words = json.loads(base64.urlsafe_b64decode(words[0].removeprefix(PACKED)))
     command = words.pop(0) if words and words[0] in COMMANDS else "run"
     try:
         return import_module(f"harness.cli.{command}").main(words)

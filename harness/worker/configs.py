@@ -22,8 +22,10 @@ def hub_options(model: Model) -> dict[str, Any]:
 def load_config(model: Model) -> PretrainedConfig:
     try:
         stored = dict(model.shape) or PretrainedConfig.get_config_dict(model.name, revision=model.revision)[0]
-        config = AutoConfig.for_model(**stored) if model.shape else AutoConfig.from_pretrained(
-            model.name, **hub_options(model)
+        config = (
+            AutoConfig.for_model(**stored)
+            if model.shape
+            else AutoConfig.from_pretrained(model.name, **hub_options(model))
         )
     except (OSError, ValueError, KeyError) as error:
         if "trust_remote_code" in str(error):

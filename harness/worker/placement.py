@@ -54,7 +54,9 @@ def _no_split_classes(cell: Cell, skeleton: PreTrainedModel) -> list[str]:
     classes = {type(module).__name__.lower(): type(module).__name__ for module in skeleton.modules()}
     for name in cell.placement.no_split:
         if name.lower() not in classes:
-            raise BadInput(f"placement.no_split names {name}, no class in this model.\n{suggest(name, classes.values())}")
+            raise BadInput(
+                f"placement.no_split names {name}, no class in this model.\n{suggest(name, classes.values())}"
+            )
     return [classes[name.lower()] for name in cell.placement.no_split]
 
 

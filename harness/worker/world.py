@@ -19,8 +19,15 @@ class World:
     phase: Callable[[str], None] = lambda name: None  # names the work on the progress bar, and counts as progress
 
     def barrier(self) -> None:
-        if self.size > 1:
-            dist.all_reduce(torch.zeros(1))  # a CPU tensor goes through gloo, which sleeps while it waits
+        self.any(False)
+
+    def any(self, flag: bool) -> bool:
+        """Whether the flag is set on some rank. Every rank must call it."""
+        if self.size == 1:
+            return flag
+        count = torch.tensor([float(flag)])
+        dist.all_reduce(count)  # a CPU tensor goes through gloo, which sleeps while it waits
+        return bool(count)
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":

@@ -1,0 +1,72 @@
+"""`harness [OVERRIDE...]`: run one cell, or a sweep."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING, NoReturn
+
+from harness.errors import BadInput
+from harness.redaction import remember_secrets
+
+if TYPE_CHECKING:
+    from harness.supervising.sweep import Sweep
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"{message}\nSee: harness --help")
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    remember_secrets(words)
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("--version", action="store_true")
+    parser.add_argument("-m", "--multirun", action="store_true")
+    parser.add_argument("-c", "--cfg", choices=["job"])
+    parser.add_argument("--resolve", action="store_true")  # --cfg always resolves
+    parser.add_argument("-cd", "--config-dir", action="append", default=[])
+    parser.add_argument("-cn", "--config-name", default="config")
+    arguments = parser.parse_intermixed_args(words)
+    if arguments.multirun and "multirun" in arguments.overrides:
+        arguments.overrides.remove("multirun")
+    return arguments
+
+
+def build_sweep(arguments: argparse.Namespace, words: list[str], may_sweep: bool = False) -> Sweep:
+    from harness.planning.compose import Composer
+    from harness.supervising.sweep import Sweep
+
+    composer = Composer(arguments.config_dir, arguments.config_name)
+    cells = composer.expand(arguments.overrides, arguments.multirun or may_sweep)
+    return Sweep(cells, ["harness", *words], composer.import_paths)
+
+
+def main(argv: list[str]) -> int:
+    arguments = parse(argv)
+    if arguments.help or arguments.version:
+        from harness.cli.help import help_text, version_text
+
+        print(help_text() if arguments.help else version_text())
+        return 0
+    if arguments.cfg:
+        _print_configs(build_sweep(arguments, argv))
+        return 0
+    from harness.cli.outcome import present
+    from harness.supervising.sweep import conduct
+
+    return conduct(lambda: build_sweep(arguments, argv), present)
+
+
+def _print_configs(sweep: Sweep) -> None:
+    from dataclasses import asdict
+
+    import yaml
+
+    from harness.planning.validation import normalize
+    from harness.redaction import redact
+
+    for cell in sweep.cells:
+        normalize(cell, None)
+    print(yaml.safe_dump_all([redact(asdict(cell)) for cell in sweep.cells], sort_keys=False), end="")

@@ -1,0 +1,186 @@
+"""A whole run, from overrides to rows. The command and `harness.run` both come through here."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from harness.config import Cell
+from harness.errors import Aborted, BadInput, Unsupported
+from harness.planning import schedule
+from harness.planning.plan import Planned, Planner, choose_python
+from harness.planning.preview import preview, replica_notes
+from harness.planning.validation import check_output, normalize
+from harness.supervising.crew import WorkerFailure
+from harness.supervising.launch import Launch, find_launch, follow, terminated_as_error
+from harness.supervising.progress import Display, Log
+from harness.supervising.ranks import Ranks, runner_refusal
+from harness.worker.job import Job
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_WHOLE_SWEEP = ("output", "resume", "dry_run", "part")
+
+
+@dataclass
+class Sweep:
+    cells: list[Cell]
+    command: list[str]
+    import_paths: list[str]
+    expected_id: str | None = None  # this and the next: of a cell that is run again
+    revision: str | None = None
+
+
+@dataclass
+class Outcome:
+    rows: pd.DataFrame  # of the table or, in a dry run, of the plan
+    table: Path | None  # None in a dry run
+
+    @property
+    def exit_code(self) -> int:
+        if self.table is None or self.rows.empty:
+            return 0
+        if (self.rows["status"] == "failed").any():
+            return 2 if len(self.rows) == 1 and self.rows["error_kind"].iloc[0] == "input" else 1
+        return 0 if (self.rows["status"] == "ok").any() else 2
+
+
+def run(*overrides: str, config_dir: str | Path | None = None) -> pd.DataFrame:
+    """Run one cell or a sweep, as the command does, and return its rows.
+
+    A cell that fails is a row with that status. With `dry_run=true` the result is the plan. Under a runner, every
+    rank must call this, and only rank 0 gets rows.
+    """
+    from harness.cli.run import build_sweep, parse
+
+    words = [*(["--config-dir", str(config_dir)] if config_dir else []), *overrides]
+    outcomes: list[Outcome] = []
+    conduct(lambda: build_sweep(parse(words), words, may_sweep=True), outcomes.append)
+    import pandas as pd
+
+    return outcomes[0].rows if outcomes else pd.DataFrame()
+
+
+def conduct(describe_sweep: Callable[[], Sweep], present: Callable[[Outcome], None]) -> int:
+    """Lead a sweep or, on another rank of a runner, follow its lead. Returns the exit code."""
+    launch = find_launch()
+    if launch and launch.seat.rank > 0:
+        return follow(launch)
+    code = 1
+    with terminated_as_error(0):
+        ranks = Ranks(launch)  # first, so that the other ranks hear even of a mistake in the config
+        try:
+            outcome = _lead(describe_sweep(), ranks, launch)
+            present(outcome)
+            code = outcome.exit_code
+        finally:
+            ranks.close(code)
+    return code
+
+
+@contextmanager
+def lone_worker() -> Iterator[Callable[[Job], list[Any]]]:
+    """A way to put questions to workers on this machine, outside any sweep."""
+    ranks = Ranks(None)
+    try:
+        with closing(Display()) as display:
+            yield lambda job: _ask(ranks, display, job)
+    finally:
+        ranks.close(0)
+
+
+def _lead(sweep: Sweep, ranks: Ranks, launch: Launch | None) -> Outcome:
+    first = sweep.cells[0]
+    for cell in sweep.cells:
+        normalize(cell, launch.seat.size if launch else None)
+        for key in _WHOLE_SWEEP:
+            if getattr(cell, key) != getattr(first, key):
+                raise BadInput(f"{key} applies to the whole sweep, so it cannot be swept.\nGive it one value.")
+    check_output(first.output)
+    table = Path(first.output).expanduser().absolute()
+    cells = schedule.take_part(sweep.cells, first.part)
+    pythons = list(dict.fromkeys(choose_python(cell)[0] for cell in cells))
+    for python in pythons:
+        ranks.local.warm(python)
+    if cells and not first.dry_run:
+        ranks.prepare(cells[0].ranks or 1, pythons[0])
+
+    with closing(Display()) as display:
+        display.phase("planning")
+        # Imported here, while the servers do their own imports, and never during a sample.
+        import pandas as pd
+        import pyarrow.compute as pc
+
+        from harness.supervising.execution import Execution
+        from harness.table import read_table
+
+        if not cells:
+            display.say(f"part={first.part} has no cells, since the sweep has only {len(sweep.cells)}")
+            return Outcome(pd.DataFrame(), table)
+        plans = _plan(sweep, cells, ranks, display, launch)
+        earlier = schedule.already_measured(plans, table) if first.resume else {}
+        groups = schedule.schedule(plans, set(earlier))
+        for note in replica_notes(plans) + [f"resuming: {len(earlier)} rows are measured already"] * bool(earlier):
+            display.say(note)
+        if first.dry_run:
+            return Outcome(pd.DataFrame(preview(plans, groups)), None)
+        _create(table)
+        execution = Execution(ranks, display, table, shlex.join(sweep.command), sweep.import_paths)
+        execution.run(plans, groups)
+
+    kept = set(earlier.values())
+    rows = read_table(table, where=pc.field("run_id").isin([execution.run_id, *{key[0] for key in kept}])).to_pandas()
+    keys = zip(rows["run_id"], rows["cell_id"], rows["round"], strict=True)
+    rows = rows[[key[0] == execution.run_id or key in kept for key in keys]]
+    return Outcome(rows.sort_values("started_at", kind="stable", ignore_index=True), table)
+
+
+def _plan(sweep: Sweep, cells: list[Cell], ranks: Ranks, display: Display, launch: Launch | None) -> list[Planned]:
+    local_ranks = launch.seat.local_size if launch else None
+    planner = Planner(lambda job: _ask(ranks, display, job), sweep.import_paths, local_ranks)
+    if sweep.revision:
+        planner.files.pin(cells[0].model, sweep.revision)
+    plans = planner.plan(cells)
+    for plan in plans:
+        if plan.cell.ranks != 1 and not launch:
+            plan.refusal = plan.refusal or runner_refusal()
+    if len(sweep.cells) == 1 and plans[0].refusal:
+        raise Unsupported(plans[0].refusal)
+    for plan in plans:
+        for needed in filter(None, (plan, plan.reference)):
+            if download := not plan.refusal and not plan.cell.dry_run:
+                display.phase("download")
+            planner.files.fetch(needed.cell.model, download)
+    if sweep.expected_id not in (None, plans[0].cell_id) or sweep.revision not in (None, plans[0].revision):
+        raise BadInput(
+            "This cell cannot be run again as it was: its checkpoint, or a file that it reads, has changed.\n"
+            "Restore the files, or start a new run."
+        )
+    return plans
+
+
+def _ask(ranks: Ranks, display: Display, job: Job) -> list[Any]:
+    try:
+        return ranks.local.ask(job, Log(display, None))
+    except WorkerFailure as failure:
+        if failure.kind in ("lost", "timeout", "oom", "disk"):
+            raise Aborted(f"Planning failed: {failure}") from failure
+        if failure.kind in ("input", "unsupported"):
+            raise BadInput(str(failure)) from failure
+        where = "" if job.python == sys.executable else f" under python={job.python}"
+        raise BadInput(f"The checks failed{where}: {str(failure).removeprefix('rank 0: ')}") from failure
+
+
+def _create(table: Path) -> None:
+    try:
+        table.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=table, prefix=".").close()
+    except OSError as error:
+        raise BadInput(f"output={table} cannot be written: {error.strerror}.\nName another folder.") from error
