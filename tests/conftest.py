@@ -10,6 +10,9 @@ import pytest
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BIN = Path(sys.executable).parent
+ROOT = Path(__file__).parents[1]
+PLUGINS = ROOT / "tests" / "plugins"
+QUICK = ("device=cpu", "dtype=float32", "measure.warmup=0", "measure.repeats=1", "workload.new_tokens=8")
 
 # Tests share the cores with each other's ranks, and OpenMP's spinning would slow them all many times over.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -74,3 +77,35 @@ def cli():
         return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=os.environ | (env or {}))
 
     return run
+
+
+@pytest.fixture(scope="session")
+def shared_ranks():
+    from harness.supervising.ranks import Ranks
+
+    shared = Ranks(None)
+    yield shared
+    shared.close(0)
+
+
+@pytest.fixture(scope="session")
+def sweep(shared_ranks, tmp_path_factory):
+    """`sweep(*overrides)` is `harness.run` with QUICK defaults and a new table. Real ranks and workers run it, but
+    all tests share their fork servers, which saves the imports."""
+    from harness.cli.run import build_sweep, parse
+    from harness.supervising.sweep import lead
+
+    def run(*overrides):
+        words = ["--config-dir", str(PLUGINS), *QUICK, f"output={tmp_path_factory.mktemp('table')}", *overrides]
+        return lead(build_sweep(parse(words), words, may_sweep=True), shared_ranks, None).rows
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def ipex():
+    from harness.backends.ipex import ready_marker
+
+    if not ready_marker().exists():
+        assert not os.environ.get("CI"), "CI must run IPEX for real"
+        pytest.skip("IPEX is not set up: run `harness setup ipex`")
