@@ -1,0 +1,3 @@
+_target_: harness.backends.fused.Fused
+quant: fp8
+fp8_cache: true

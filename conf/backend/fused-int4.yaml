@@ -1,0 +1,2 @@
+_target_: harness.backends.fused.Fused
+quant: int4

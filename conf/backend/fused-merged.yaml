@@ -1,0 +1,4 @@
+_target_: harness.backends.fused.Fused
+paged: false
+compile: false
+graph: false

@@ -1,0 +1,3 @@
+_target_: harness.backends.fused.Fused
+compile: false
+graph: false

@@ -1,0 +1,113 @@
+"""One pass over some text, which shows FP8 how large activations get and INT4 which inputs matter."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, PretrainedConfig, PreTrainedModel
+
+from harness.backends.fused.projections import linear_names
+from harness.backends.fused.steps import cache_keyword
+from harness.config import Cell
+from harness.errors import BadInput
+from harness.texts import builtin
+from harness.worker.configs import load_tokenizer
+
+PASSAGE_TOKENS = 256
+SHARED_WORDS = 12  # a run this long in both texts is a copy, not a turn of phrase
+
+
+@dataclass
+class Statistics:
+    largest: dict[str, float] = field(default_factory=dict)  # by linear layer: its inputs' largest magnitude
+    energy: dict[str, Tensor] = field(default_factory=dict)  # and each input's sum of squares
+    cache: list[list[float]] = field(default_factory=list)  # by layer: the largest key and the largest value
+
+
+def read_passages(
+    cell: Cell, source: str | None, column: str | None, tokens: int, config: PretrainedConfig
+) -> list[Tensor]:
+    """About `tokens` token ids, cut into passages. A model with no tokenizer gets seeded ids."""
+    tokenizer = load_tokenizer(cell.model)
+    if tokenizer is None:
+        if source:
+            raise BadInput(
+                "backend.calibration needs a tokenizer, and these random weights have none.\n"
+                "Name one with model.tokenizer=, or leave backend.calibration out."
+            )
+        ids = torch.randint(config.vocab_size, (tokens,), generator=torch.Generator().manual_seed(cell.seed + 1))
+        return list(ids.split(PASSAGE_TOKENS))
+    text = _read_text(source, column, characters=16 * tokens)
+    _require_unscored(cell, text)
+    ids = tokenizer(text, add_special_tokens=False, return_tensors="pt", verbose=False).input_ids[0, :tokens]
+    # A first token draws the largest activations, so each passage starts as a prompt would.
+    opening = [token for token in tokenizer("a").input_ids[:1] if token in tokenizer.all_special_ids]
+    return [torch.cat([torch.tensor(opening, dtype=torch.long), passage]) for passage in ids.split(PASSAGE_TOKENS)]
+
+
+def _read_text(source: str | None, column: str | None, characters: int) -> str:
+    if source is None:
+        return builtin("calibration")
+    from harness.texts.files import read_prompts  # it may import pyarrow
+
+    return "\n".join(prompt.text for prompt in read_prompts(source, column))[:characters]
+
+
+def _require_unscored(cell: Cell, text: str) -> None:
+    fidelity = cell.fidelity
+    if fidelity.enabled is False:
+        return
+    scored = Path(fidelity.file).expanduser().read_text(encoding="utf-8-sig") if fidelity.file else fidelity.text
+    ours, theirs = text.split(), (scored or builtin("scoring")).split()
+    length = min(SHARED_WORDS, len(theirs))
+    our_runs, their_runs = (
+        {" ".join(words[i : i + length]) for i in range(len(words) - length + 1)} for words in (ours, theirs)
+    )
+    if shared := our_runs & their_runs:
+        raise BadInput(
+            f'The calibration text and the scoring text share a passage ("{min(shared)[:50]}…"), '
+            "which would flatter the score.\nGive backend.calibration another text."
+        )
+
+
+def calibrate(model: PreTrainedModel, passages: list[Tensor], progress: Callable[[], None]) -> Statistics:
+    found = Statistics()
+
+    def observe(name: str, inputs: Tensor) -> None:
+        rows = inputs.flatten(0, -2).float()
+        found.largest[name] = max(found.largest.get(name, 0.0), rows.abs().max().item())
+        # Each token counts alike: a first token's enormous activations would drown the rest.
+        squares = rows.square()
+        found.energy[name] = found.energy.get(name, 0) + (squares / (squares.mean(1, keepdim=True) + 1e-20)).sum(0)
+
+    def forward(name: str, linear: nn.Linear, inputs: Tensor) -> Tensor:
+        observe(name, inputs)
+        if inputs.is_cuda:
+            return nn.functional.linear(inputs, linear.weight, linear.bias)
+        # On many CPUs, torch's 16-bit products are ten times slower.
+        bias = None if linear.bias is None else linear.bias.float()
+        return nn.functional.linear(inputs.float(), linear.weight.float(), bias).to(inputs.dtype)
+
+    linears = {name: model.get_submodule(name) for name in linear_names(model)}
+    for name, linear in linears.items():
+        linear.forward = partial(forward, name, linear)
+    extremes = []
+    try:
+        for passage in passages:
+            cache = DynamicCache()
+            output = model.model(passage[None].to(model.device), use_cache=True, **{cache_keyword(model): cache})
+            observe("lm_head", output.last_hidden_state)
+            extremes.append(
+                [[layer.keys.abs().max().item(), layer.values.abs().max().item()] for layer in cache.layers]
+            )
+            progress()
+    finally:
+        for linear in linears.values():
+            del linear.forward
+    found.cache = torch.tensor(extremes).amax(0).tolist()
+    if not all(energy.isfinite().all() for energy in found.energy.values()):
+        raise BadInput(f"The model's activations overflow {model.dtype} on the calibration text.\nUse dtype=bfloat16.")
+    return found

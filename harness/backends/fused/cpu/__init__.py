@@ -1,0 +1,1 @@
+"""CPU kernels: generated inner loops, and a Numba machine that runs whole programs on them."""
