@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import os
 from argparse import ArgumentParser
 from pathlib import Path
 
@@ -32,3 +33,8 @@ def write_target(path: Path, content: bytes) -> None:
         path.write_bytes(content)
     except OSError as error:
         raise BadInput(f"{path} cannot be written: {error.strerror or error}.") from None
+
+
+def share_cores() -> None:
+    """Call it before torch is imported. On a busy machine, OpenMP's spinning slows small operations tenfold."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")

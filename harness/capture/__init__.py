@@ -1,0 +1,1 @@
+"""Recording what each module saw and returned, and finding where two such records part."""

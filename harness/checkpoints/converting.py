@@ -1,0 +1,166 @@
+"""Rewriting a checkpoint as safetensors."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+import numpy as np
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from torch import Tensor
+
+from harness.checkpoints import shards
+from harness.checkpoints.reading import read_checkpoint, read_json
+from harness.checkpoints.sources import SMALL_FILES
+from harness.checkpoints.tensorfile import TensorWriter, entry_bytes, open_tensors, raw_bytes, require_disk
+from harness.errors import Aborted, BadInput
+from harness.terminal import warn
+
+_SIDE_FILES = (*SMALL_FILES, "*.md", "*.tokenizer", "*.spm", "LICENSE*", "NOTICE*", "additional_chat_templates/*.jinja")
+_FILE_OVERHEAD = 128  # a header's length, metadata and padding
+_COMPARED_WORDS = 2**17
+
+
+@dataclass
+class Converted:
+    tensors: int
+    file_sizes: list[int]
+
+
+def convert(
+    folder: Path, weights: list[Path], draft: Path, shard_count: int | None, max_bytes: int, dtype: str | None
+) -> Converted:
+    """Fill `draft` with the checkpoint in `folder`. Its parent is scratch space."""
+    config = read_json(folder / "config.json")
+    tensors = read_checkpoint(weights, config, scratch=draft.parent)
+    cast = getattr(torch, dtype) if dtype else None
+    if cast and (config.get("quantization_config") or any(_is_fp8(tensor) for tensor in tensors.values())):
+        raise BadInput("This checkpoint is quantised, and a cast would spoil its scales.\nLeave --dtype out.")
+    sizes = {name: tensor.numel() * _dtype_of(tensor, cast).itemsize for name, tensor in tensors.items()}
+    if shard_count:
+        groups = shards.balanced(sizes, shard_count)
+    else:
+        on_disk = {name: size + entry_bytes(name, tensors[name].dim()) for name, size in sizes.items()}
+        groups = shards.capped(on_disk, max_bytes - _FILE_OVERHEAD)
+        if too_large := [name for name, size in on_disk.items() if size + _FILE_OVERHEAD > max_bytes]:
+            warn(f"{len(too_large)} tensors exceed --max-shard-size, such as {too_large[0]}. Each gets its own file.")
+    require_disk(draft, sum(sizes.values()), "The converted checkpoint", "Free some space, or name another disk.")
+    files = dict(zip(shards.file_names(len(groups)), groups, strict=True))
+
+    _copy_side_files(folder, draft)
+    if dtype:
+        _write_json(draft / "config.json", _with_dtype(config, dtype) | {"dtype": dtype, "torch_dtype": dtype})
+    if len(files) > 1:
+        weight_map = dict(sorted((name, file) for file, names in files.items() for name in names))
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        _write_json(draft / "model.safetensors.index.json", index)
+    _write_and_verify({draft / file: {name: tensors[name] for name in names} for file, names in files.items()}, cast)
+    return Converted(len(tensors), [(draft / file).stat().st_size for file in files])
+
+
+def check_load(folder: Path, trust_remote_code: bool) -> None:
+    """Load the result as its own architecture, and insist that no weight is missing."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    config = read_json(folder / "config.json")
+    named = getattr(transformers, str((config.get("architectures") or [""])[0]), None)
+    loader = named if isinstance(named, type) and not trust_remote_code else transformers.AutoModelForCausalLM
+    try:
+        _, report = loader.from_pretrained(folder, trust_remote_code=trust_remote_code, output_loading_info=True)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        advice = "Add --trust-remote-code if you trust its code" if "auto_map" in config else "Check config.json"
+        raise BadInput(f"transformers cannot load the result: {cause}\n{advice}, or leave --check-load out.") from None
+    if missing := sorted(report["missing_keys"]):
+        raise BadInput(f"transformers finds no {missing[0]} in this checkpoint ({len(missing)} are missing in all).")
+
+
+def verify(path: Path, tensors: dict[str, Tensor], cast: torch.dtype | None) -> None:
+    """Read a file back with the safetensors library, and compare every bit with the source's."""
+    with open_tensors(path) as file:
+        for name, source in tensors.items():
+            expected, written = source.to(_dtype_of(source, cast)), file.get_tensor(name)
+            if (written.dtype, written.shape) != (expected.dtype, expected.shape) or not _same_bits(written, expected):
+                raise Aborted(f"{name} did not read back as it was written, so nothing was kept.\nCheck the disk.")
+
+
+def _write_and_verify(files: dict[Path, dict[str, Tensor]], cast: torch.dtype | None) -> None:
+    console, stopped = Console(stderr=True), Event()
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("converting", total=sum(t.nbytes for part in files.values() for t in part.values()))
+
+        def write(path: Path) -> None:
+            # The widest first, so that every tensor is aligned for those who map the file.
+            tensors = sorted(files[path].items(), key=lambda item: -_dtype_of(item[1], cast).itemsize)
+            with TensorWriter(path, 56 + sum(entry_bytes(name, tensor.dim()) for name, tensor in tensors)) as writer:
+                for name, tensor in tensors:
+                    if stopped.is_set():
+                        return
+                    writer.add(name, _cast(name, tensor, cast))
+                    progress.advance(task, tensor.nbytes)
+                writer.finish({})
+            verify(path, files[path], cast)
+
+        # Each thread may hold a cast copy of one tensor.
+        with ThreadPoolExecutor(2) as threads:
+            try:
+                list(threads.map(write, files))
+            finally:
+                stopped.set()
+
+
+def _dtype_of(tensor: Tensor, cast: torch.dtype | None) -> torch.dtype:
+    return cast if cast and tensor.is_floating_point() else tensor.dtype
+
+
+def _is_fp8(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize == 1
+
+
+def _cast(name: str, tensor: Tensor, cast: torch.dtype | None) -> Tensor:
+    result = tensor.to(_dtype_of(tensor, cast))
+    # Old checkpoints keep masked_bias as a stand-in for minus infinity.
+    if result is tensor or not result.numel() or name.endswith(".masked_bias"):
+        return result
+    if (
+        not all(extreme.isfinite() for extreme in result.aminmax())
+        and (lost := tensor[result.isinf() & tensor.isfinite()]).numel()
+    ):
+        raise BadInput(
+            f"{name} holds {lost.abs().max().item():.4g}, which overflows {str(cast).removeprefix('torch.')}.\n"
+            "Choose a dtype with more range, such as bfloat16 or float32."
+        )
+    return result
+
+
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    views = raw_bytes(first), raw_bytes(second)
+    words = len(views[0]) // 8  # comparing eight bytes at once is several times faster
+    mine, theirs = (np.frombuffer(view, np.uint64, words) for view in views)
+    parts = (slice(start, start + _COMPARED_WORDS) for start in range(0, words, _COMPARED_WORDS))
+    return views[0][words * 8 :] == views[1][words * 8 :] and all(np.array_equal(mine[p], theirs[p]) for p in parts)
+
+
+def _copy_side_files(folder: Path, draft: Path) -> None:
+    for file in {file for pattern in _SIDE_FILES for file in folder.glob(pattern)}:
+        if file.is_file() and not file.name.endswith(".index.json"):
+            copy = draft / file.relative_to(folder)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
+
+
+def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """transformers 4 reads torch_dtype, and 5 reads dtype. A model of several parts has one in each part's config."""
+    nested = {key: _with_dtype(value, dtype) for key, value in config.items() if isinstance(value, dict)}
+    return config | nested | {key: dtype for key in ("dtype", "torch_dtype") if config.get(key)}
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,118 @@
+"""A checkpoint's tensors, mapped from its files. No model is built, and no code in a pickle runs."""
+
+import json
+import pickle
+import re
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.checkpoints.tensorfile import DTYPE_CODES, open_tensors, require_disk
+from harness.errors import BadInput
+
+_SHARD = re.compile(r"(?P<stem>.+)-\d+-of-(?P<count>\d+)")
+_HEAD = "lm_head.weight"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise BadInput(f"{path} cannot be read: {getattr(error, 'strerror', error)}.") from None
+    if not isinstance(content, dict):
+        raise BadInput(f"{path} must hold a JSON object.")
+    return content
+
+
+def read_checkpoint(found: list[Path], config: dict[str, Any], scratch: Path) -> dict[str, Tensor]:
+    """The tensors that transformers would load from these weight files, by name."""
+    files, promised = _choose_files(found)
+    tensors: dict[str, Tensor] = {}
+    for file in files:
+        part = _read_safetensors(file) if file.suffix == ".safetensors" else _read_pickle(file, scratch)
+        for name, tensor in part.items():
+            if name in tensors:
+                raise BadInput(f"{name} is in {file.name} and in another shard.\nRemove the shards that are stale.")
+            if tensor.dtype not in DTYPE_CODES or tensor.layout != torch.strided or tensor.is_meta:
+                kind = "has no data" if tensor.is_meta else f"is {tensor.dtype}, {tensor.layout}"
+                raise BadInput(f"{name} in {file.name} {kind}, which safetensors cannot hold.")
+            tensors[name] = tensor.detach()
+    if absent := sorted(promised - tensors.keys()):
+        raise BadInput(f"The index lists {absent[0]}, but no shard holds it.\nDownload or copy the checkpoint again.")
+    if not tensors:
+        raise BadInput(f"{files[0]} holds no tensors.")
+    # transformers ties the head again as it loads. Any other shared tensor is kept under each of its names.
+    head = tensors.get(_HEAD)
+    if head is not None and config.get("tie_word_embeddings", True):
+        others = (tensor for name, tensor in tensors.items() if name != _HEAD)
+        if any(_location(tensor) == _location(head) for tensor in others):
+            del tensors[_HEAD]
+    return tensors
+
+
+def _location(tensor: Tensor) -> tuple:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _choose_files(found: list[Path]) -> tuple[list[Path], set[str]]:
+    """The files to read, and the tensors that their index promises. Like transformers, prefer the single file."""
+    folder = found[0].parent
+    single = folder / ("model.safetensors" if found[0].suffix == ".safetensors" else "pytorch_model.bin")
+    if single in found:
+        return [single], set()
+    index = folder / f"{single.name}.index.json"
+    if index.exists():
+        weight_map = read_json(index).get("weight_map")
+        if not isinstance(weight_map, dict) or not weight_map:
+            raise BadInput(f"{index} has no weight_map.")
+        names = sorted(set(map(str, weight_map.values())))
+        if absent := [name for name in names if name not in {file.name for file in found}]:
+            raise BadInput(f"The shard {absent[0]} is missing from {folder}.\nDownload or copy it again.")
+        return [folder / name for name in names], set(weight_map)
+    sets = {(match["stem"], int(match["count"])) if (match := _SHARD.fullmatch(f.stem)) else (f.stem, 1) for f in found}
+    if len(sets) > 1:
+        raise BadInput(f"{folder} holds several sets of weights, and no index.\nKeep one set, and move the others.")
+    if (expected := sets.pop()[1]) != len(found):
+        raise BadInput(f"A shard is missing: {folder} has {len(found)} of {expected}.\nDownload or copy it again.")
+    return found, set()
+
+
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
+    with open_tensors(path) as file:
+        return {name: file.get_tensor(name) for name in file.offset_keys()}
+
+
+def _read_pickle(path: Path, scratch: Path) -> dict[str, Tensor]:
+    is_zip = zipfile.is_zipfile(path)
+    content = _load_pickle(path, mapped=is_zip)
+    if not isinstance(content, dict):
+        raise BadInput(f"{path} holds a {type(content).__name__}, not a state dict.")
+    for name, value in content.items():
+        if not isinstance(name, str) or not isinstance(value, Tensor):
+            raise BadInput(
+                f"{path} is not a plain state dict: {name} is no tensor.\nSave the model's state_dict() alone."
+            )
+    if is_zip:
+        return content
+    # The format from before PyTorch 1.6 cannot be mapped. Mapping a copy keeps one shard in memory, not all.
+    require_disk(scratch, path.stat().st_size, f"A working copy of {path.name}", "Free some space.")
+    torch.save(content, scratch / path.name)
+    return _load_pickle(scratch / path.name, mapped=True)
+
+
+def _load_pickle(path: Path, mapped: bool) -> Any:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    except Exception as error:  # damaged bytes can raise nearly anything in an unpickler
+        named = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
+        if named:
+            raise BadInput(
+                f"{path} holds code as well as tensors ({named[1]}), and none of it was run.\n"
+                "Get the weights as a plain state dict from someone whom you trust."
+            ) from None
+        raise BadInput(f"{path} is truncated, or is not a PyTorch checkpoint.\nDownload or copy it again.") from None

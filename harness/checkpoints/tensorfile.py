@@ -1,0 +1,164 @@
+"""Safetensors files, one tensor at a time. The library's own writer wants every tensor in memory at once."""
+
+import json
+import math
+import os
+import shutil
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from harness.errors import BadInput
+
+DTYPE_CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+MAX_HEADER_BYTES = 100_000_000  # the library opens no larger one
+_DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
+_LENGTH = struct.Struct("<Q")
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """A tensor's elements in row-major order. A contiguous CPU tensor is not copied."""
+    flat = tensor.detach().cpu().contiguous().reshape(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data  # one element may have any stride
+
+
+def entry_bytes(name: str, dimensions: int) -> int:
+    """At most what one tensor adds to a header."""
+    return len(json.dumps(name)) + 90 + 11 * dimensions
+
+
+class TensorWriter:
+    """Streams tensors into a file that takes its name only on `finish`, so that a killed writer leaves none.
+
+    The header comes first in the file but is known last, so room is left for it.
+    """
+
+    def __init__(self, path: Path, header_bytes: int) -> None:
+        self.path = path
+        self._draft = path.with_name(f"{path.name}.partial")
+        self._room = _aligned(header_bytes)
+        self._entries: dict[str, dict] = {}
+        self._size = 0
+        self._file = self._draft.open("w+b")
+        self._file.seek(_LENGTH.size + self._room)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._draft.unlink(missing_ok=True)
+        self._file.close()
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        if name in self._entries:
+            raise KeyError(f"{name} is already in {self.path}")
+        start, self._size = self._size, self._size + self._file.write(raw_bytes(tensor))
+        self._entries[name] = {
+            "dtype": DTYPE_CODES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [start, self._size],
+        }
+
+    def finish(self, metadata: Mapping[str, str]) -> None:
+        # transformers refuses a file that has no `format`.
+        content = {"__metadata__": {"format": "pt", **metadata}, **self._entries}
+        header = json.dumps(content, separators=(",", ":")).encode()
+        if len(header) > MAX_HEADER_BYTES:
+            raise BadInput(f"{len(self._entries):,} tensors are more than one safetensors file can list.")
+        if len(header) > self._room:
+            self._make_room(_aligned(len(header)))
+        self._file.seek(0)
+        self._file.write(_LENGTH.pack(self._room) + header.ljust(self._room))
+        self._file.close()
+        self._draft.replace(self.path)
+
+    def _make_room(self, room: int) -> None:
+        self._draft.unlink()  # it stays readable while it is open
+        with self._file as old:
+            self._file = self._draft.open("w+b")
+            old.seek(_LENGTH.size + self._room)
+            self._file.seek(_LENGTH.size + room)
+            shutil.copyfileobj(old, self._file, 2**24)
+        self._room = room
+
+
+class TensorReader:
+    """Reads any run of a tensor's elements. Nothing is mapped, so memory does not grow with what has been read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with open_tensors(path) as checked:  # the library checks every offset against the file's length
+            self.metadata: dict[str, str] = checked.metadata() or {}
+        self._file = path.open("rb")
+        (length,) = _LENGTH.unpack(self._file.read(_LENGTH.size))
+        entries = json.loads(self._file.read(length))
+        self._start = _LENGTH.size + length
+        self._entries = {
+            name: entry for name, entry in entries.items() if name != "__metadata__" and entry["dtype"] in _DTYPES
+        }
+
+    def close(self) -> None:
+        self._file.close()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._entries[name]["shape"])
+
+    def dtype(self, name: str) -> torch.dtype:
+        return _DTYPES[self._entries[name]["dtype"]]
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> Tensor:
+        """Elements from `start` to `stop` of the flattened tensor."""
+        count = math.prod(self.shape(name))
+        values = torch.empty(min(count if stop is None else stop, count) - start, dtype=self.dtype(name))
+        self._file.seek(self._start + self._entries[name]["data_offsets"][0] + start * values.itemsize)
+        if self._file.readinto(raw_bytes(values)) != values.nbytes:
+            raise BadInput(f"{self.path} was cut short while it was being read.")
+        return values
+
+
+def open_tensors(path: Path) -> safe_open:
+    try:
+        return safe_open(os.fspath(path), "pt")
+    except SafetensorError as error:
+        raise BadInput(
+            f"{path} is truncated, or is not a safetensors file ({error}).\nCopy or make it again."
+        ) from None
+    except OSError as error:
+        raise BadInput(f"{path} cannot be read: {error.strerror or error}.") from None
+
+
+def require_disk(folder: Path, needed: int, what: str, remedy: str) -> None:
+    existing = next(parent for parent in (folder, *folder.absolute().parents) if parent.exists())
+    if needed > (free := shutil.disk_usage(existing).free):
+        raise BadInput(f"{what} needs {needed / 1e9:,.2f} GB, and {existing} has {free / 1e9:,.2f} GB free.\n{remedy}")
+
+
+def _aligned(size: int) -> int:
+    return -(-size // 64) * 64
