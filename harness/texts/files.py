@@ -130,7 +130,9 @@ def _read_csv(path: Path, field: str | None) -> Records:
     line, header = next(rows, (1, []))
     if not header:
         return
-    _choose_field(header, field, f"{path.name} line {line}")
+    found = _find_fields(header, field)
+    if not found or len(set(found)) < len(found):  # otherwise each record decides, by which cell it fills
+        _choose_field(header, field, f"{path.name} line {line}")
     structured = _find_fields(header, "parameters") + _find_fields(header, "messages")
     for line, cells in rows:
         if len(cells) > len(header):
