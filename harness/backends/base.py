@@ -93,6 +93,9 @@ class Backend:
     def check(self, cell: Cell, config: PretrainedConfig) -> None:
         """Raise Unsupported for a cell that it cannot run. It runs in a worker, before any weights load."""
 
+    def start(self, cell: Cell, world: World) -> None:
+        """Get the library ready. This is no part of `load_s`, so it is the place for a one-off build."""
+
     def load(self, cell: Cell, world: World) -> PreTrainedModel:
         from harness.worker.loading import load_model
 

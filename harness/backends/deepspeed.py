@@ -31,6 +31,12 @@ class DeepSpeed(Backend):
 
         check_shardable(cell)
 
+    def start(self, cell: Cell, world: World) -> None:
+        if world.size > 1:
+            from harness.backends.sharding import connect
+
+            connect(world)
+
     def load(self, cell: Cell, world: World) -> PreTrainedModel:
         from harness.worker.loading import load_mapped
 

@@ -43,7 +43,7 @@ def shard(model: PreTrainedModel, cell: Cell, world: World, keep_head_whole: boo
     """Leave this rank's share of a mapped model, in the cell's dtype and on its device. Returns facts about it."""
     dtype = getattr(torch, cell.dtype)
     sizes = linear_sizes(model)
-    details = {"all_reduce": _connect(world, dtype)} if world.size > 1 else {}
+    details = {"all_reduce": _all_reduce_name(world, dtype)} if world.size > 1 else {}
     with _head_hidden(model, keep_head_whole), _casts_disabled(model):
         deepspeed.init_inference(model, tensor_parallel={"tp_size": world.size}, dtype=dtype)
     cast_parameters(model.to(world.device), dtype)
@@ -69,11 +69,11 @@ def _casts_disabled(model: PreTrainedModel) -> Any:
     return mock.patch.multiple(model, **dict.fromkeys(("half", "bfloat16", "float"), lambda: model))
 
 
-def _connect(world: World, dtype: torch.dtype) -> str:
-    """Start DeepSpeed's communication on the ranks' process group. Returns the name of its all-reduce."""
+def connect(world: World) -> None:
+    """Start DeepSpeed's communication on the ranks' process group."""
     if world.device.type == "cuda":
         deepspeed.init_distributed("nccl")
-        return "nccl"
+        return
     ops = deepspeed.ops.__compatible_ops__
     if world.local_size < world.size or not shutil.which(os.environ.get("CXX", "c++")):
         ops["deepspeed_shm_comm"] = False
@@ -85,6 +85,11 @@ def _connect(world: World, dtype: torch.dtype) -> str:
     world.barrier()
     for buffer in Path("/dev/shm").glob(f"*{world.scratch.name}_{world.rank}"):
         buffer.unlink()  # every rank has mapped it by now
+
+
+def _all_reduce_name(world: World, dtype: torch.dtype) -> str:
+    if world.device.type == "cuda":
+        return "DeepSpeed's choice of its own kernel and NCCL"
     level = getattr(deepspeed.comm.comm.cdb, "shm_vector_kernel_level", 0)
     return "shared memory" if level >= (1 if dtype == torch.float32 else 2) else "gloo"  # 16 bits need AVX-512
 
@@ -101,4 +106,3 @@ def _build_shared_memory_op(world: World) -> None:
         for stale in folder.glob("*/lock"):
             stale.unlink()
         get_accelerator().create_op_builder("ShareMemCommBuilder").load(verbose=False)
-    world.phase("load")

@@ -9,8 +9,6 @@ from harness.planning.plan import Planned
 from harness.planning.schedule import Group
 from harness.redaction import redact
 
-_ALWAYS_NAMED = ("backend.name", "ranks")
-
 
 def cell_names(plans: list[Planned]) -> dict[int, str]:
     """A short name for each plan, by its id: the fewest settings that tell it from the others."""
@@ -36,7 +34,7 @@ def parallelism(plan: Planned) -> str:
 def replica_notes(plans: list[Planned]) -> list[str]:
     replicated = {(plan.backend.name, plan.cell.ranks): None for plan in plans if parallelism(plan) == "replica"}
     return [
-        f"backend={name} on {ranks} ranks runs {ranks} independent replicas, each with the whole model and its own batch"
+        f"backend={name} on {ranks} ranks runs independent replicas, each with the whole model and its own batch"
         for name, ranks in replicated
     ]
 

@@ -77,7 +77,7 @@ def conduct(describe_sweep: Callable[[], Sweep], present: Callable[[Outcome], No
     with terminated_as_error(0):
         ranks = Ranks(launch)  # first, so that the other ranks hear even of a mistake in the config
         try:
-            outcome = _lead(describe_sweep(), ranks, launch)
+            outcome = lead(describe_sweep(), ranks, launch)
             present(outcome)
             code = outcome.exit_code
         finally:
@@ -96,7 +96,8 @@ def lone_worker() -> Iterator[Callable[[Job], list[Any]]]:
         ranks.close(0)
 
 
-def _lead(sweep: Sweep, ranks: Ranks, launch: Launch | None) -> Outcome:
+def lead(sweep: Sweep, ranks: Ranks, launch: Launch | None) -> Outcome:
+    """Plan a sweep, and run it on these ranks."""
     first = sweep.cells[0]
     for cell in sweep.cells:
         normalize(cell, launch.seat.size if launch else None)

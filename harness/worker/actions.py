@@ -37,9 +37,11 @@ class Session:
 
     def engine(self, cell: Cell) -> Engine:
         if self._engine is None:
+            backend = build_backend(cell.backend)
+            backend.start(cell, self.world)
             self.world.phase("load")
             settle_allocator()
-            backend, start = build_backend(cell.backend), time.perf_counter()
+            start = time.perf_counter()
             self._engine = backend.prepare(backend.load(cell, self.world), cell, self.world)
             self.world.synchronize()
             self.load_s = time.perf_counter() - start

@@ -92,6 +92,7 @@ def _checkpoint(cell: Cell, world: World) -> tuple[Path, PretrainedConfig]:
     staged = world.scratch / "checkpoint"
     if world.local_rank == 0:
         stage(weights, staged)
+        config.save_pretrained(staged)
     world.barrier()
     return staged, config
 

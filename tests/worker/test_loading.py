@@ -1,0 +1,70 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests import plain
+from tests.conftest import SMOLLM
+
+
+def test_half_the_layers_on_disk_give_the_same_tokens(sweep):
+    row = sweep("placement.max_memory.cpu=350MB", "workload.prompt=The river", "fidelity.enabled=false").iloc[0]
+    places = json.loads(row["placement"])
+    on_disk = sum(place == "disk" for name, place in places.items() if ".layers." in name)
+    assert 12 <= on_disk <= 18 and "cpu" in places.values()
+    assert plain.token_lists(row) == plain.greedy(SMOLLM, ["The river"], 8)
+
+
+@pytest.mark.parametrize("weights", ["pretrained", "random"])
+def test_an_explicit_map_is_followed_in_any_dtype(sweep, tiny, weights):
+    wanted = {"model.embed_tokens": "cpu", "model.layers.0": "disk", "model.layers.1": "cpu", "model.norm": "cpu"}
+    wanted |= {"model.rotary_emb": "cpu", "lm_head": "disk"}
+    spelt = ",".join(f"{name}:{place}" for name, place in wanted.items())
+    options = (f"model.weights={weights}", "fidelity.enabled=true", "dtype=float64")
+    row = sweep(f"model={tiny()}", f"placement.device_map={{{spelt}}}", *options).iloc[0]
+    assert json.loads(row["placement"]) == wanted
+    assert row["kl"] < 1e-6 and row["compute_dtype"] == "float64"
+
+
+def test_the_mpt_handler_runs_in_8_bits_past_the_trained_window(sweep):
+    small = [f"+model.config.{pair}" for pair in ("d_model=64", "n_heads=4", "n_layers=2")]
+    prompts = ["Hi", "word " * 2100]
+    row = sweep(
+        "+experiment=mpt-handler",
+        "model.weights=random",
+        "model.tokenizer=EleutherAI/pythia-70m",  # GPT-NeoX's tokenizer
+        *small,
+        f"workload.prompt={json.dumps(prompts)}",
+        "workload.batch_size=2,1",
+    )
+    padded, alone = (one for _, one in row.iterrows())
+    config = json.loads(padded["config"])
+    assert (padded["status"], padded["quant"], config["placement"]["no_split"]) == ("ok", "int8", ["MPTBlock"])
+    assert list(padded["prompt_lengths"]) == [1, 2101]
+    assert plain.token_lists(padded) == plain.token_lists(alone)
+
+
+@pytest.mark.parametrize("scales", ["tensor", "row", "block"])
+def test_an_fp8_checkpoint_is_dequantised(sweep, tiny, tmp_path, scales):
+    stored, expected = (shutil.copytree(tiny(), tmp_path / name) for name in ("fp8", "expected"))
+    weights = load_file(tiny() / "model.safetensors")
+    quantized = dict(weights)
+    for name, weight in weights.items():
+        if name.endswith("proj.weight"):
+            rows, columns = {"tensor": weight.shape, "row": (1, weight.shape[1]), "block": (128, 128)}[scales]
+            blocks = weight.view(-1, rows, weight.shape[1] // columns, columns)
+            scale = blocks.abs().amax((1, 3), keepdim=True) / 448
+            codes = (blocks / scale).to(torch.float8_e4m3fn)
+            suffix = "_scale_inv" if scales == "block" else "_scale"
+            quantized |= {name: codes.view(weight.shape), name + suffix: scale[:, 0, :, 0].contiguous()}
+            weights[name] = (codes.float() * scale).view(weight.shape)
+    save_file(quantized, stored / "model.safetensors", {"format": "pt"})
+    save_file(weights, expected / "model.safetensors", {"format": "pt"})
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128] if scales == "block" else None}
+    config = json.loads((stored / "config.json").read_text()) | {"quantization_config": settings}
+    (stored / "config.json").write_text(json.dumps(config))
+
+    row = sweep(f"model={stored}", f"fidelity.reference={expected}", "dtype=float64").iloc[0]
+    assert row["kl"] < 1e-6 and any("dequantised" in text for text in row["warnings"])
