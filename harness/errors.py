@@ -17,10 +17,12 @@ class Aborted(RuntimeError):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest known word or, if none is near, all of them."""
+    """A sentence that names the nearest known word or, if none is near, lists them."""
     choices = sorted(known)
-    nearest = get_close_matches(word.lower(), choices, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
+    spellings = {choice.lower(): choice for choice in choices}
+    if nearest := get_close_matches(word.lower(), spellings, n=1):
+        return f"Did you mean {spellings[nearest[0]]}?"
+    return f"Choose from: {', '.join(choices[:20])}{', …' if choices[20:] else '.'}"
 
 
 def require_choice(key: str, value: object, known: Iterable[str]) -> None:

@@ -31,7 +31,6 @@ class _Task:
     plan: Planned
     row: Row
     stages: list[str] = field(default_factory=list)  # those still to do
-    written: bool = False
 
 
 class Execution:
@@ -44,6 +43,7 @@ class Execution:
         self._import_paths = import_paths
         self._writer = TableWriter(table, self.run_id)
         self._jobs = self._folders = 0
+        self._step_began = datetime.now(UTC)
 
     def run(self, plans: list[Planned], groups: list[Group]) -> None:
         self._names = cell_names(plans)
@@ -58,8 +58,9 @@ class Execution:
                 raise
             except Aborted as error:
                 if not self._writer.failed:
-                    if current := next((task for task in tasks if not task.written), None):
-                        self._fail(current, WorkerFailure("lost", str(error).splitlines()[0]))
+                    untimed = [task for task in tasks if "measure" in task.stages]
+                    if untimed and not self._ranks.lost:  # a lost rank has its row already
+                        self._fail(untimed[0], WorkerFailure("lost", str(error).splitlines()[0]))
                     self._keep_timed(tasks, "the run was ended")
                 raise
 
@@ -70,6 +71,7 @@ class Execution:
         return _Task(plan, row, [stage for stage, on in zip(_STAGES, wanted, strict=True) if on])
 
     def _run_group(self, tasks: list[_Task]) -> None:
+        self._step_began = datetime.now(UTC)
         for task in tasks:
             if task.plan.refusal:
                 self._fail(task, WorkerFailure("unsupported", task.plan.refusal))
@@ -80,10 +82,11 @@ class Execution:
             if reference_failure and todo[0][1] == "score":
                 self._fail(todo[0][0], reference_failure)
                 continue
-            self._run_job([pair for pair in todo if not (reference_failure and pair[1] == "score")])
+            failure = self._run_job([pair for pair in todo if not (reference_failure and pair[1] == "score")])
             if self._ranks.lost:
-                self._keep_timed(tasks, "a rank was lost")
-                raise Aborted(f"The sweep cannot go on: {self._last_failure}.\nStart it again with resume=true.")
+                raise Aborted(
+                    f"The sweep cannot go on: {failure or 'a rank was lost'}.\nStart it again with resume=true."
+                )
 
     def _fill_reference(self, tasks: list[_Task]) -> WorkerFailure | None:
         """Cells of a group share their weights and passages, and so their reference."""
@@ -99,7 +102,7 @@ class Execution:
         references.evict()
         return None
 
-    def _run_job(self, todo: list[tuple[_Task, str]]) -> None:
+    def _run_job(self, todo: list[tuple[_Task, str]]) -> WorkerFailure | None:
         """One worker on each rank. After a failure, the steps that it did not reach are still in their tasks."""
         plan, name, done = todo[0][0].plan, self._next_log(), 0
         steps = [self._step(task, stage) for task, stage in todo]
@@ -107,12 +110,12 @@ class Execution:
 
         def on_step(index: int, results: list[Any]) -> None:
             nonlocal done
-            done = index + 1
+            done, self._step_began = index + 1, datetime.now(UTC)
             self._finish(*todo[index], steps[index], results)
             if done < len(todo):
                 self._display.subject = self._names[id(todo[done][0].plan)]
 
-        self._display.subject = self._names[id(plan)]
+        self._display.subject, self._step_began = self._names[id(plan)], datetime.now(UTC)
         for task, stage in todo:
             if stage == "measure":
                 task.row["log"] = name
@@ -124,8 +127,9 @@ class Execution:
             except WorkerFailure as failure:
                 log.write(f"{failure}\n")
                 todo[done][0].row["log"] = name
-                self._last_failure = str(failure)
                 self._fail(todo[done][0], failure)
+                return failure
+        return None
 
     def _step(self, task: _Task, stage: str) -> Step:
         plan, first = task.plan, task.plan.calls.batches[0]
@@ -170,7 +174,7 @@ class Execution:
         if stage == "measure":
             task.stages.clear()
             status = "unsupported" if failure.kind == "unsupported" else "failed"
-            row |= {"status": status, "error_kind": failure.kind, "error": str(failure)}
+            row |= {"status": status, "error_kind": failure.kind, "error": str(failure), "started_at": self._step_began}
         elif stage == "score" and task.plan.cell.fidelity.max_kl is None and failure.kind != "lost":
             row["warnings"].append(f"not scored: {failure}")
         else:
@@ -185,7 +189,6 @@ class Execution:
 
     def _write_if_finished(self, task: _Task) -> None:
         if not task.stages:
-            task.written = True
             self._writer.append(stored_form(task.row))
             task.row = {}
             self._display.advance()

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict
-from datetime import UTC, datetime
+from datetime import datetime
 from statistics import mean, median
 from typing import Any
 
@@ -25,7 +25,6 @@ def planned_row(plan: Planned) -> Row:
     return {
         "cell_id": plan.cell_id,
         "label": cell.label,
-        "started_at": datetime.now(UTC),
         "status": "ok",
         "warnings": [],
         "model": cell.model.name,

@@ -156,7 +156,8 @@ def _plan(sweep: Sweep, cells: list[Cell], ranks: Ranks, display: Display, launc
         raise Unsupported(plans[0].refusal)
     for plan in plans:
         for needed in filter(None, (plan, plan.reference)):
-            if download := not plan.refusal and not plan.cell.dry_run:
+            download = not plan.refusal and not plan.cell.dry_run
+            if download and any(source.from_hub for source in needed.sources):
                 display.phase("download")
             planner.files.fetch(needed.cell.model, download)
     if sweep.expected_id not in (None, plans[0].cell_id) or sweep.revision not in (None, plans[0].revision):

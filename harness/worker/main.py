@@ -60,8 +60,9 @@ def _start(first: Step, seat: Seat, order: Message, events: Channel) -> actions.
     os.environ["OMP_NUM_THREADS"] = str(threads)  # for libraries that bring their own OpenMP
     torch.set_num_threads(threads)
     torch.manual_seed(cell.seed)
-    device = torch.device("cuda", seat.local_rank) if cell.device == "cuda" else torch.device("cpu")
-    if device.type == "cuda":
+    on_gpu = cell.device == "cuda" and first.action != "inspect"  # inspecting needs no device, and there may be none
+    device = torch.device("cuda", seat.local_rank) if on_gpu else torch.device("cpu")
+    if on_gpu:
         torch.cuda.set_device(device)
     scratch = scratch_folder(order["token"])
     scratch.mkdir(mode=0o700, exist_ok=True)

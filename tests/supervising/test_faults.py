@@ -51,8 +51,9 @@ def is_gone(process):
     ],
 )
 def test_one_rank_fails_alone_and_the_sweep_goes_on(sweep, tiny, planted, tmp_path, fault, kind, message):
-    sweep(f"model={tiny()}", "backend=deepspeed", "ranks=2")  # so that no start-up counts against timeout_s
-    rows = sweep(*planted("faulty-shards", fault, rank=1), "ranks=2", "timeout_s=20")
+    if fault == "hang":  # so that no start-up counts against timeout_s
+        sweep(f"model={tiny()}", "backend=deepspeed", "ranks=2", "fidelity.enabled=false")
+    rows = sweep(*planted("faulty-shards", fault, rank=1), "ranks=2", *["timeout_s=15"] * (fault == "hang"))
     assert list(rows["status"]) == ["ok", "failed", "ok"]
     assert rows["error_kind"][1] == kind and rows["error"][1].startswith(message)
     for _, pid, _, scratch in map(str.split, (tmp_path / "calls").read_text().splitlines()):
