@@ -20,10 +20,34 @@ PASSAGE_TOKENS = 256
 SHARED_WORDS = 12  # a run this long in both texts is a copy, not a turn of phrase
 
 
+class Inputs:
+    """What one linear layer was given. Each token counts alike: a first token's huge values would drown the rest."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._largest, self._sums, self.energy = torch.zeros(3, size, device=device)  # energy: the sums of squares
+        self._weight = torch.zeros((), device=device)
+
+    def add(self, inputs: Tensor) -> None:
+        rows = inputs.flatten(0, -2).float()
+        weights = 1 / rows.square().mean(1).clamp(min=1e-20)
+        self._largest = self._largest.maximum(rows.abs().amax(0))
+        self._sums += weights @ rows
+        self.energy += weights @ rows.square()
+        self._weight += weights.sum()
+
+    @property
+    def mean(self) -> Tensor:
+        return self._sums / self._weight
+
+    @property
+    def reach(self) -> float:
+        """A bound on how far any input was from its mean."""
+        return (self._largest + self.mean.abs()).max().item()
+
+
 @dataclass
 class Statistics:
-    largest: dict[str, float] = field(default_factory=dict)  # by linear layer: its inputs' largest magnitude
-    energy: dict[str, Tensor] = field(default_factory=dict)  # and each input's sum of squares
+    inputs: dict[str, Inputs] = field(default_factory=dict)  # by linear layer
     cache: list[list[float]] = field(default_factory=list)  # by layer: the largest key and the largest value
 
 
@@ -74,24 +98,17 @@ def _require_unscored(cell: Cell, text: str) -> None:
 
 
 def calibrate(model: PreTrainedModel, passages: list[Tensor], progress: Callable[[], None]) -> Statistics:
-    found = Statistics()
-
-    def observe(name: str, inputs: Tensor) -> None:
-        rows = inputs.flatten(0, -2).float()
-        found.largest[name] = max(found.largest.get(name, 0.0), rows.abs().max().item())
-        # Each token counts alike: a first token's enormous activations would drown the rest.
-        squares = rows.square()
-        found.energy[name] = found.energy.get(name, 0) + (squares / (squares.mean(1, keepdim=True) + 1e-20)).sum(0)
+    linears = {name: model.get_submodule(name) for name in linear_names(model)}
+    found = Statistics({name: Inputs(linear.in_features, model.device) for name, linear in linears.items()})
 
     def forward(name: str, linear: nn.Linear, inputs: Tensor) -> Tensor:
-        observe(name, inputs)
+        found.inputs[name].add(inputs)
         if inputs.is_cuda:
             return nn.functional.linear(inputs, linear.weight, linear.bias)
         # On many CPUs, torch's 16-bit products are ten times slower.
         bias = None if linear.bias is None else linear.bias.float()
         return nn.functional.linear(inputs.float(), linear.weight.float(), bias).to(inputs.dtype)
 
-    linears = {name: model.get_submodule(name) for name in linear_names(model)}
     for name, linear in linears.items():
         linear.forward = partial(forward, name, linear)
     extremes = []
@@ -99,7 +116,7 @@ def calibrate(model: PreTrainedModel, passages: list[Tensor], progress: Callable
         for passage in passages:
             cache = DynamicCache()
             output = model.model(passage[None].to(model.device), use_cache=True, **{cache_keyword(model): cache})
-            observe("lm_head", output.last_hidden_state)
+            found.inputs["lm_head"].add(output.last_hidden_state)
             extremes.append(
                 [[layer.keys.abs().max().item(), layer.values.abs().max().item()] for layer in cache.layers]
             )
@@ -108,6 +125,6 @@ def calibrate(model: PreTrainedModel, passages: list[Tensor], progress: Callable
         for linear in linears.values():
             del linear.forward
     found.cache = torch.tensor(extremes).amax(0).tolist()
-    if not all(energy.isfinite().all() for energy in found.energy.values()):
+    if not all(inputs.energy.isfinite().all() for inputs in found.inputs.values()):
         raise BadInput(f"The model's activations overflow {model.dtype} on the calibration text.\nUse dtype=bfloat16.")
     return found

@@ -26,7 +26,8 @@ _GATES: dict[str, Callable[[Tensor], Tensor]] = {
 def require_family(config: PretrainedConfig, remote_code: bool) -> None:
     if config.model_type not in FAMILIES:
         raise Unsupported(
-            f"fused runs {', '.join(FAMILIES)} models, and this is a {config.model_type} model.\nUse backend=hf-compiled."
+            f"fused runs {', '.join(FAMILIES)} models, and this is a {config.model_type} model.\n"
+            "Use backend=hf-compiled."
         )
     if remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
         raise Unsupported("fused cannot tell what a checkpoint's own code computes.\nUse backend=hf.")
@@ -38,7 +39,7 @@ def require_fixed_rope(config: PretrainedConfig) -> None:
     kind = config.rope_parameters["rope_type"]
     if "dynamic" in kind or kind == "longrope":
         raise Unsupported(
-            f"The frequencies of {kind} RoPE change with the sequence's length, and fused's paged decoding fixes them.\n"
+            f"The frequencies of {kind} RoPE change with the sequence's length, and paged decoding fixes them.\n"
             "Use backend=fused-merged or backend=hf."
         )
 

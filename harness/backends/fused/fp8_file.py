@@ -2,8 +2,9 @@
 
 Version 1 holds, under transformers' own names:
 
-- for each linear layer, `weight` (float8_e4m3fn), `weight_scale` (float32, one for each output), `input_scale`
-  (float32, one number) and any `bias`;
+- for each linear layer, `weight` (float8_e4m3fn), and in float32 `weight_scale` and `bias` (one for each output),
+  `input_shift` (one for each input) and `input_scale` (one number). The layer computes
+  weight × fp8((input − input_shift) / input_scale) × input_scale × weight_scale + bias;
 - the embedding and the norms, in the dtype of the run that wrote them;
 - `cache_scales`, float32 [layers, 2], for keys and values.
 """
@@ -102,8 +103,8 @@ def load(path: Path, cell: Cell, device: torch.device) -> PreTrainedModel:
 
     def read_projection(name: str, linear: nn.Linear) -> Projection:
         matrix = Matrix(read(f"{name}.weight"), read(f"{name}.weight_scale").float(), "fp8")
-        bias = None if linear.bias is None else read(f"{name}.bias").to(dtype)
-        return Projection(matrix, bias, read(f"{name}.input_scale").item())
+        bias, scale, shift = (read(f"{name}.{part}").float() for part in ("bias", "input_scale", "input_shift"))
+        return Projection(matrix, bias, scale.item(), shift)
 
     replace_linears(model, read_projection)
     rest = {name: read(name).to(dtype) for name, _ in model.named_parameters()}
@@ -121,8 +122,9 @@ def _expected(model: PreTrainedModel) -> Iterator[tuple[str, tuple[int, ...], bo
     for name, parameter in model.named_parameters(remove_duplicate=False):
         yield name, tuple(parameter.shape), name in linears
         if name in linears:
-            yield f"{name}_scale", (len(parameter),), False
-            yield name.removesuffix("weight") + "input_scale", (), False
+            outputs, inputs = parameter.shape
+            parts = {"weight_scale": (outputs,), "bias": (outputs,), "input_shift": (inputs,), "input_scale": ()}
+            yield from ((name.removesuffix("weight") + part, shape, False) for part, shape in parts.items())
     yield "cache_scales", (model.config.num_hidden_layers, 2), False
 
 

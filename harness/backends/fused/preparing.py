@@ -97,8 +97,14 @@ def _convert(options: Fused, model: PreTrainedModel, cell: Cell, world: World) -
         if options.quant is None:
             return Projection(Matrix(linear.weight.detach()), linear.bias)
         world.phase("quantise")
-        matrix = quantize(linear.weight, options.quant, options.group_size, found.energy.get(name))
-        return Projection(matrix, linear.bias, fp8_scale(found.largest[name]) if options.quant == "fp8" else 1.0)
+        inputs = found.inputs.get(name)
+        matrix = quantize(linear.weight, options.quant, options.group_size, inputs and inputs.energy)
+        if options.quant != "fp8" or inputs is None:
+            return Projection(matrix, linear.bias)
+        # FP8's error is in proportion to what it rounds, so the inputs' mean goes around it, through the bias.
+        bias = torch.cat([rows.float() @ inputs.mean for rows in linear.weight.split(4096)])
+        bias += 0 if linear.bias is None else linear.bias
+        return Projection(matrix, bias, fp8_scale(inputs.reach), inputs.mean)
 
     if options.quant or options.merge:
         replace_linears(model, convert)

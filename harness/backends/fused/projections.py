@@ -18,11 +18,16 @@ class Projection(nn.Module):
     weight: Tensor
     weight_scale: Tensor | None
     bias: Tensor | None
+    input_shift: Tensor | None
 
-    def __init__(self, matrix: Matrix, bias: Tensor | None = None, input_scale: float = 1.0) -> None:
+    def __init__(
+        self, matrix: Matrix, bias: Tensor | None = None, input_scale: float = 1.0, input_shift: Tensor | None = None
+    ) -> None:
+        """FP8 rounds (input - input_shift) / input_scale. Its bias then holds the shift's exact product too."""
         super().__init__()
         self.quant = matrix.quant
-        self.input_scale = input_scale  # FP8 rounds input / input_scale
+        self.input_scale = input_scale
+        self.register_buffer("input_shift", input_shift)
         self.outputs = len(matrix.values)
         self.inputs = matrix.values.shape[1] * (2 if matrix.quant == "int4" else 1)
         grouped = matrix.quant == "int4" and matrix.scales is not None
@@ -91,7 +96,7 @@ def _merge(parent: nn.Module, merged_name: str, names: tuple[str, ...]) -> None:
     parts: list[Projection] = [getattr(parent, name) for name in names]
     biases = [part.bias for part in parts if part.bias is not None]
     bias = torch.cat(biases) if biases else None
-    merged = Projection(concatenate([part.matrix for part in parts]), bias, max(part.input_scale for part in parts))
+    merged = Projection(concatenate([part.matrix for part in parts]), bias, parts[0].input_scale, parts[0].input_shift)
     merged.gated = merged_name == "gate_up_proj"
     parent.add_module(merged_name, merged)
     sizes = [part.outputs for part in parts]

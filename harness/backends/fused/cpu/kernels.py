@@ -104,7 +104,12 @@ class _Program:
         steps, source = [], step.source
         if step.norm or layer.quant:
             source = self._inputs.view(-1)[: self._most_rows * layer.inputs].view(-1, layer.inputs)
-            preparing = {"operation": records.PREPARE, "rounding": rounding, **_norm(step.norm)}
+            preparing = {
+                "operation": records.PREPARE,
+                "rounding": rounding,
+                "shift": layer.input_shift,
+                **_norm(step.norm),
+            }
             steps.append(shared | preparing | _between(step.source, source))
         kind = layer.quant if rounding == records.INT16 else dtype_name(layer.weight.dtype)
         multiplying = shared | _tiles(kind, layer.group_size) | _between(source, step.target)

@@ -44,9 +44,9 @@ def prepare_row(step: Any, row: int, scratch: int) -> None:
         normalize(values, normed, size, floats(step.gain), step.epsilon)
         values = normed
     if step.rounding == FP8:
-        multiplier = float32(1) / step.multiplier
+        multiplier, shift = float32(1) / step.multiplier, floats(step.shift)
         for k in range(size):
-            floats(target)[k] = round_to_fp8(values[k] * multiplier)
+            floats(target)[k] = round_to_fp8((values[k] - shift[k]) * multiplier)
     elif step.rounding == INT16:
         floats(step.row_steps)[row] = _round_to_int16(values, target, size, step.group_size)
 
@@ -83,7 +83,7 @@ def multiply_rows(
 
 @inline
 def _task_shape(step: Any, job: Any) -> tuple[int, int, int]:
-    """The panels in each half of a gated projection (or in a plain one), in a task, and the tasks for a block of rows."""
+    """The panels of outputs, the panels in one task, and the tasks for one block of rows."""
     panels = -(-step.outputs // LANES)
     each = max(1, min(BLOCK_PANELS // 2 if step.gate else BLOCK_PANELS, panels // (6 * job.threads)))
     return panels, each, -(-panels // each)

@@ -15,7 +15,7 @@ def _record(integers: str, numbers: str = "") -> np.dtype:
 
 
 STEP = _record(
-    "operation source source_stride target target_stride rounding tiles tile_rows gain"
+    "operation source source_stride target target_stride rounding tiles tile_rows gain shift"
     " inputs outputs group_size weights panel_bytes scales bias gate add row_steps"  # products
     " keys values table table_width page_size page_bytes item_bytes heads group head_dim window rotary key_gain",
     "epsilon multiplier scaling key_scale value_scale",

@@ -84,14 +84,15 @@ def attend(
     position = tl.load(positions + row)
     first = tl.maximum(position - WINDOW + 1, 0) // BLOCK if WINDOW > 0 else 0
     end = (position + count - 1) // BLOCK + 1
-    parts, newest = 1, True
+    new_tokens = count
     if SPLITS > 1:
         share = tl.maximum(tl.cdiv(end - first, SPLITS), LEAST)
         parts = tl.cdiv(end - first, share)
         if part >= parts:
             return
         first += part * share
-        end, newest = tl.minimum(end, first + share), part == parts - 1
+        end = tl.minimum(end, first + share)
+        new_tokens = tl.where(part == parts - 1, count, 0)  # only the last part reads the new token
 
     r = tl.arange(0, ROWS)
     token, query_head = r // GROUP, head * GROUP + r % GROUP
@@ -101,7 +102,7 @@ def attend(
         q = q.to(tl.float16 if keys.dtype.element_ty.primitive_bitwidth == 8 else keys.dtype.element_ty)
     if STORE:
         t = tl.arange(0, TOKENS)
-        real, at = (t < count) & newest, position + t
+        real, at = t < new_tokens, position + t
         new = source + (row + t) * width + (HEADS * GROUP + head) * DIM
         new_key = _load_heads(new, real, at, rotary, key_gain, epsilon, DIM, PADDED)
         new_value = _load_heads(new + HEADS * DIM, real, at, None, None, epsilon, DIM, PADDED)
@@ -133,7 +134,7 @@ def attend(
 
         outputs = target + ((row + token) * HEADS * GROUP + query_head)[:, None] * DIM + d
         wanted = (token < count)[:, None] & (d < DIM)
-        if SPLITS == 1:
+        if SPLITS == 1:  # noqa: SIM114 (settled when compiling, and then there are no parts)
             tl.store(outputs, sums.to(target.dtype.element_ty), wanted)
         elif parts == 1:
             tl.store(outputs, sums.to(target.dtype.element_ty), wanted)

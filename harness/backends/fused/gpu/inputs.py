@@ -11,6 +11,7 @@ def prepare_inputs(
     source,
     target,
     gain,
+    shift,
     steps,
     epsilon,
     multiplier,
@@ -25,7 +26,9 @@ def prepare_inputs(
     row, chunk = tl.program_id(0).to(tl.int64) * WIDTH, tl.program_id(1)
     k = chunk * CHUNK + tl.arange(0, CHUNK)
     if gain is not None:
-        multiplier *= tl.load(gain + k, k < WIDTH, 0.0)
+        gains = tl.load(gain + k, k < WIDTH, 0.0)
+    if shift is not None:
+        shifts = tl.load(shift + k, k < WIDTH, 0.0)
     await_previous(OVERLAP)
     values = tl.load(source + row + k, k < WIDTH, 0.0).to(tl.float32)
     if gain is not None:
@@ -33,8 +36,9 @@ def prepare_inputs(
             whole = values
         else:
             whole = tl.load(source + row + tl.arange(0, WHOLE), tl.arange(0, WHOLE) < WIDTH, 0.0).to(tl.float32)
-        values *= tl.rsqrt(tl.sum(whole * whole) / WIDTH + epsilon)
-    values *= multiplier
+        values *= tl.rsqrt(tl.sum(whole * whole) / WIDTH + epsilon) * gains
+    if shift is not None:
+        values = (values - shifts) * multiplier
     if target.dtype.element_ty == tl.int16:
         step = tl.maximum(tl.max(tl.abs(values)), 1e-30) / 32767
         tl.store(steps + chunk, step)

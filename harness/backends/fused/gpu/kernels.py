@@ -100,6 +100,7 @@ class TritonKernels:
             "ADD": step.accumulate,
             "OUTPUTS": tiling.outputs,
             "PREFETCH": tiling.prefetch if self._overlap else 0,
+            "EARLY": tiling.early,
             "num_warps": tiling.warps,
             "num_stages": tiling.stages,
         }
@@ -130,7 +131,7 @@ class TritonKernels:
         steps = self._empty(chunks) if dtype == torch.int16 else None
         gain, epsilon = (norm.gain, norm.epsilon) if norm else (None, 0.0)
         sizes = (layer.inputs, whole, chunk, layer.group_size if dtype == torch.int16 else 0)
-        arguments = (step.source, target, gain, steps, epsilon, 1 / layer.input_scale, *sizes)
+        arguments = (step.source, target, gain, layer.input_shift, steps, epsilon, 1 / layer.input_scale, *sizes)
         self._launch(prepare_inputs, (count, chunks), *arguments, num_warps=8 if chunk > 2048 else 4)
         return target, steps
 

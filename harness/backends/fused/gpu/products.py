@@ -87,6 +87,7 @@ def matmul(
     DEPTH: tl.constexpr,
     SPLITS: tl.constexpr,
     PREFETCH: tl.constexpr,
+    EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     """Several rows, on the tensor cores. The weights are the left operand, which may not be narrow.
@@ -101,6 +102,7 @@ def matmul(
     first = split * share
     prefetch(weights + (n * inputs + first) // packing, (tl.minimum(share, inputs - first)) // packing, PREFETCH)
     await_previous(OVERLAP)
+    release_next(OVERLAP and EARLY)
 
     sums = tl.zeros((OUTPUTS, ROWS), tl.float32)
     columns, real = source + m[None, :] * inputs, m[None, :] < rows
@@ -123,7 +125,7 @@ def matmul(
                 sums = tl.dot(w, x, sums)
             else:
                 sums = tl.dot(w.to(x.dtype), x, sums, input_precision="ieee")
-    release_next(OVERLAP)
+    release_next(OVERLAP and not EARLY)
 
     if SPLITS == 1:
         _finish(sums, block, m, rows, outputs, target, scales, bias, multiplier, GATE, ADD)
@@ -181,6 +183,7 @@ def gemv(
     THREADS: tl.constexpr,
     CHUNK: tl.constexpr,
     PREFETCH: tl.constexpr,
+    EARLY: tl.constexpr,
     ASSEMBLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
@@ -198,13 +201,15 @@ def gemv(
     if GROUP > 0:
         prefetch(groups + n * (inputs // GROUP), inputs // GROUP, PREFETCH // 8)
     await_previous(OVERLAP)
+    release_next(OVERLAP and EARLY)
 
-    sums = tl.zeros((OUTPUTS, THREADS), tl.float32)
+    # Threads come first because Triton then gives every load the same layout, and nothing passes through shared memory.
+    sums = tl.zeros((THREADS, OUTPUTS), tl.float32)
     for turn in range(0, tl.cdiv(length, THREADS * EACH)):
-        start = (turn * THREADS + tl.arange(0, THREADS)[None, :]) * EACH
+        start = (turn * THREADS + tl.arange(0, THREADS)[:, None]) * EACH
         active = (start < length) | (length % (THREADS * EACH) == 0)
         k, inside = start[:, :, None] + tl.arange(0, EACH)[None, None, :], active[:, :, None]
-        w = tl.load(weights + n[:, None, None] * length + k, inside, 0.0)
+        w = tl.load(weights + n[None, :, None] * length + k, inside, 0.0)
         x = tl.load(source + k, inside, 0.0)
         if integers:
             second = tl.load(source + length + k, inside, 0)
@@ -215,12 +220,12 @@ def gemv(
                 dots = _dot_bytes((w >> 4) & 0x0F0F0F0F, third, fourth, dots, ASSEMBLY)
                 ones = tl.full(x.shape, 0x01010101, tl.int32)
                 total = _dot_bytes(ones, third, fourth, _dot_bytes(ones, x, second, 0, ASSEMBLY), ASSEMBLY)
-                words = tl.load(groups + n[:, None] * (inputs // GROUP) + start * packing // GROUP, active, 0)
+                words = tl.load(groups + n[None, :] * (inputs // GROUP) + start * packing // GROUP, active, 0)
                 scale, offset = step_and_offset(words)
                 sums += (tl.sum(dots, 2).to(tl.float32) * scale + tl.sum(total, 2).to(tl.float32) * offset) * step
             else:
                 sums += tl.sum(_dot_bytes(w, x, second, 0, ASSEMBLY), 2).to(tl.float32) * step
         else:
             sums += tl.sum(widen(w).to(tl.float32) * widen(x).to(tl.float32), 2)
-    release_next(OVERLAP)
-    _finish(tl.sum(sums, 1)[:, None], block, tl.arange(0, 1), 1, outputs, target, scales, bias, multiplier, GATE, ADD)
+    release_next(OVERLAP and not EARLY)
+    _finish(tl.sum(sums, 0)[:, None], block, tl.arange(0, 1), 1, outputs, target, scales, bias, multiplier, GATE, ADD)

@@ -1,9 +1,9 @@
 """How each kernel's work is cut up. The rules come from `benchmarks/fused_tilings.py` on Hopper GPUs.
 
-They are rules rather than a search at start-up, so that the first result comes soon and every run uses the same kernels.
+There is no search at start-up, so the first result comes soon and every run uses the same kernels.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from triton import cdiv, next_power_of_2
 
@@ -23,6 +23,7 @@ class ProductTiling:
     warps: int = 4
     stages: int = 1
     prefetch: int = 0  # the bytes of each weight row that are fetched while the previous kernel runs
+    early: bool = False  # let the next kernel start before this one's loop, rather than after it
 
 
 @dataclass(frozen=True)
@@ -40,19 +41,25 @@ def tile_product(gpu: Gpu, rows: int, outputs: int, inputs: int, weight_bits: in
         return ProductTiling(1, 8, warps=4 if weight_bits > 4 else 2, prefetch=2048)
     if input_bits == 32:
         return ProductTiling(16 if rows <= 16 else 64, 32, 128 if weight_bits == 4 else 32, stages=2)
+    depth = 64 if input_bits == 16 and weight_bits > 4 else 128
     if rows > 128:
-        depth = 128 if 4 in (weight_bits, input_bits // 2) else 64
-        tile_rows, tile_outputs = (256, 128) if rows * outputs >= 2**15 * gpu.processors else (128, 128)
-        tiling = ProductTiling(tile_rows, tile_outputs, depth, warps=8, stages=3)
+        fills_the_gpu = rows * outputs >= 256 * 128 * gpu.processors and weight_bits > 4
+        tiling = ProductTiling(256 if fills_the_gpu else 128, 128, depth, warps=8, stages=3)
     else:
-        tile_rows, depth = max(16, next_power_of_2(rows)), 256 if input_bits == 8 else 128
-        splits = max(1, min(8, inputs // (4 * depth), 2 * gpu.processors // cdiv(outputs, 64)))
-        tiling = ProductTiling(tile_rows, 64, depth, splits, stages=4, prefetch=512)
-    return _fit(tiling, gpu, weight_bits, input_bits)
+        # Each block of outputs reads all the inputs again, so more rows call for wider blocks.
+        width, depth = (128, depth) if rows > 32 else (64, 2 * depth)
+        splits = max(1, min(8, inputs // (4 * depth), gpu.processors // cdiv(outputs, width)))
+        tiling = ProductTiling(max(16, next_power_of_2(rows)), width, depth, splits, stages=4, prefetch=512)
+    return _fit(tiling, gpu)
 
 
-def _fit(tiling: ProductTiling, gpu: Gpu, weight_bits: int, input_bits: int) -> ProductTiling:
-    return tiling
+def _fit(tiling: ProductTiling, gpu: Gpu) -> ProductTiling:
+    """Shrink the pipeline for GPUs with less shared memory than Hopper."""
+    if gpu.shared_bytes > 200_000:
+        return tiling
+    return replace(
+        tiling, rows=min(tiling.rows, 128), outputs=min(tiling.outputs, 64), warps=4, stages=min(tiling.stages, 3)
+    )
 
 
 def tile_attention(gpu: Gpu, longest: int, heads: int, group: int, head_bytes: int) -> AttentionTiling:

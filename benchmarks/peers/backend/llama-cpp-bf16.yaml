@@ -1,0 +1,2 @@
+_target_: llama_cpp_backend.LlamaCpp
+quant: BF16

@@ -1,0 +1,85 @@
+"""Each device's kernels against plain PyTorch. Triton's run in its interpreter."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from unittest.mock import patch
+
+import llvmlite.binding as llvm
+import pytest
+import torch
+
+from harness.backends.fused.cpu import kernels as cpu_kernels
+from harness.backends.fused.cpu import machine
+from harness.backends.fused.cpu.tiles import Tiles
+from harness.backends.fused.instructions import kernels_for
+from tests.backends.fused.cases import CASES, Attention, Product, run_interpreted
+from tests.backends.fused.tiny import relative_error
+
+CPU = torch.device("cpu")
+
+
+def tolerance(case):
+    """float32's rounding, except that integer weights meet inputs rounded to 16 bits."""
+    return 1e-4 if getattr(case, "quant", None) in ("int8", "int4") else 5e-6
+
+
+@pytest.fixture(scope="module")
+def interpreter():
+    """A process of its own, because Triton decides whether to interpret when it is imported."""
+    pytest.importorskip("triton")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with patch.dict(os.environ, TRITON_INTERPRET="1"):
+            pool.submit(int).result()
+        yield lambda *arguments: torch.from_numpy(pool.submit(run_interpreted, *arguments).result())
+
+
+@pytest.mark.parametrize("case", CASES, ids=repr)
+def test_cpu_kernels_match_pytorch(case):
+    assert relative_error(case.run(kernels_for(CPU), torch.float32), case.expected(torch.float32)) < tolerance(case)
+
+
+@pytest.mark.parametrize("case", CASES, ids=repr)
+def test_triton_kernels_match_pytorch(interpreter, case):
+    limit = 1e-3 if getattr(case, "fp8_cache", False) else tolerance(case)  # its products are in float16
+    assert relative_error(interpreter(case, torch.float32), case.expected(torch.float32)) < limit
+
+
+@pytest.mark.parametrize("case", [Product("int4", 7, norm=True, gate="silu"), Attention((20, 9), group=2)], ids=repr)
+def test_triton_kernels_match_pytorch_in_16_bits(interpreter, case):
+    assert relative_error(interpreter(case, torch.float16), case.expected(torch.float16)) < 2e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_cpu_reads_16_bit_weights_exactly_and_rounds_only_its_cache(dtype):
+    product, attention = Product(None, 9, norm=True, gate="silu"), Attention((40, 7), group=2)
+    assert relative_error(product.run(kernels_for(CPU), dtype), product.expected(dtype)) < 5e-6
+    error = relative_error(attention.run(kernels_for(CPU), dtype), attention.expected(dtype))
+    assert torch.finfo(dtype).eps / 20 < error < torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("quant", [None, "int8", "int4"])
+def test_tiles_need_no_particular_instruction_set(monkeypatch, quant):
+    monkeypatch.setattr(cpu_kernels, "host_tiles", cache(lambda kind, group=0: Tiles(kind, group, "generic", "")))
+    case = Product(quant, 11, norm=True)
+    assert relative_error(case.run(kernels_for(CPU), torch.bfloat16), case.expected(torch.bfloat16)) < tolerance(case)
+
+
+@pytest.mark.skipif("x86_64" not in llvm.get_process_triple(), reason="needs LLVM's x86 target")
+@pytest.mark.parametrize("kind", ["bfloat16", "float8_e4m3fn", "int8", "int4"])
+def test_tiles_compile_for_avx512(kind):
+    addresses = Tiles(kind, 64, "icelake-server", "+avx512bw").addresses
+    assert len(addresses) >= 8 and addresses.all()
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+@pytest.mark.parametrize("launch", [None, machine.launch_on_python_threads])
+def test_threads_change_no_bit(monkeypatch, threads, launch):
+    cases = [Product("int4", 101, norm=True, gate="silu"), Attention((70, 1, 16), group=3)]
+    expected = [case.run(kernels_for(CPU), torch.float32) for case in cases]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    if launch:
+        monkeypatch.setattr(cpu_kernels, "launcher", lambda: launch)
+    for case, bits in zip(cases, expected, strict=True):
+        assert torch.equal(case.run(kernels_for(CPU), torch.float32), bits)
