@@ -30,7 +30,7 @@ OURS = [f"model={MODEL}", "device=cpu", "dtype=float32,bfloat16", "workload.batc
 OURS += ["workload.prompt_tokens=16,128", "workload.new_tokens=16", "fidelity.enabled=false"]
 
 PEER = f"""
-defaults: [benchmark, {{scenario: inference}}, {{launcher: process}}, {{backend: pytorch}}, _base_, _self_]
+defaults: [benchmark, {{scenario: inference}}, {{launcher: process}}, {{backend: pytorch}}, _self_]
 name: sweep
 backend: {{device: cpu, model: {MODEL}, task: text-generation}}
 scenario:

@@ -61,7 +61,7 @@ class Pipeline:
         workload = self._cell.workload
         cell = replace(self._cell, workload=replace(workload, batch_size=min(workload.batch_size, len(prompts))))
         encoded = self._inspector.encode_prompts(cell, [prompt.messages or prompt.text or "" for prompt in prompts])
-        continuations = []
+        continuations: list[str] = []
         with self._turn, torch.no_grad():
             for batch in make_calls(cell, self._geometry, prompts, **encoded).batches:
                 call = make_request(batch, self._world.device)

@@ -1,5 +1,7 @@
 """What a model that bitsandbytes has quantised really holds."""
 
+from typing import Any
+
 from bitsandbytes.nn import Linear4bit, Linear8bitLt
 from transformers import PreTrainedModel
 
@@ -11,7 +13,7 @@ from harness.worker.loading import skeleton
 
 
 def add_quantization(facts: Facts, model: PreTrainedModel, cell: Cell) -> None:
-    layers = [module for module in model.modules() if isinstance(module, Linear4bit | Linear8bitLt)]
+    layers: list[Any] = [module for module in model.modules() if isinstance(module, Linear4bit | Linear8bitLt)]
     if not layers:
         raise Unsupported("bitsandbytes quantised no layer of this model as placed.\nRaise placement.max_memory.")
     facts.quant = "int8" if isinstance(layers[0], Linear8bitLt) else layers[0].weight.quant_type

@@ -66,7 +66,7 @@ def _head_hidden(model: PreTrainedModel, hide: bool) -> Iterator[None]:
 def _casts_disabled(model: PreTrainedModel) -> Any:
     """`init_inference` casts the whole model before it shards it. That rounds RoPE's frequencies, which moves
     the logits, and gives every rank a private copy of all the weights."""
-    return mock.patch.multiple(model, **dict.fromkeys(("half", "bfloat16", "float"), lambda: model))
+    return mock.patch.multiple(model, half=lambda: model, bfloat16=lambda: model, float=lambda: model)
 
 
 def connect(world: World) -> None:

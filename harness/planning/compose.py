@@ -18,7 +18,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
@@ -172,12 +172,11 @@ class Composer:
             known = [item.name for item in fields(kind)]
             for name in options.keys() - known:
                 raise BadInput(f"backend={options['name']} has no option backend.{name}.\n{suggest(name, known)}")
-            with read_write(OmegaConf.structured(kind)) as typed:
-                try:
-                    typed.merge_with(options)
-                except OmegaConfBaseException as error:
-                    raise BadInput(f"backend.{_explain(error)}") from error
-                self._backends[key] = {"_target_": target, **OmegaConf.to_container(typed)}  # type: ignore[dict-item]
+            try:
+                typed = OmegaConf.merge(OmegaConf.structured(kind), options)
+            except OmegaConfBaseException as error:
+                raise BadInput(f"backend.{_explain(error)}") from error
+            self._backends[key] = {"_target_": target, **OmegaConf.to_container(typed)}  # type: ignore[dict-item]
         return dict(self._backends[key])
 
 

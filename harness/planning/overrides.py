@@ -52,8 +52,8 @@ def parse_override(word: str, multirun: bool, options_of: Callable[[str], list[s
     if not override.is_discrete_sweep():
         raise BadInput(f"{word} has no list of values.\nUse a list, range() or glob().")
     found = override.value()
-    values = found.filter(options_of(key)) if isinstance(found, Glob) else override.sweep_iterator()
-    values = [_unquoted(value) for value in islice(values, MAX_CELLS + 1)]
+    swept = found.filter(options_of(key)) if isinstance(found, Glob) else override.sweep_iterator()
+    values = [_unquoted(value) for value in islice(swept, MAX_CELLS + 1)]
     if not values:
         raise BadInput(f"{word} expands to nothing.\nThere are: {', '.join(options_of(key)) or 'no such presets'}.")
     return Axis(prefix, key, values)

@@ -64,7 +64,7 @@ class Inspector:
 
     def geometry(self, _: Cell) -> Geometry:
         text = self.config.get_text_config()
-        heads = getattr(text, "num_attention_heads", None)
+        heads = getattr(text, "num_attention_heads", 0)
         kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
         sliding = getattr(text, "sliding_window", None) if getattr(text, "use_sliding_window", True) else None
         kv_heads = 1 if getattr(text, "multi_query", False) else getattr(text, "num_key_value_heads", None) or heads
