@@ -77,7 +77,11 @@ def _read_text(source: str | None, column: str | None, characters: int) -> str:
         return builtin("calibration")
     from harness.texts.files import read_prompts  # it may import pyarrow
 
-    return "\n".join(prompt.text for prompt in read_prompts(source, column))[:characters]
+    texts = (
+        prompt.text or "\n".join(str(message["content"]) for message in prompt.messages or [])
+        for prompt in read_prompts(source, column)
+    )
+    return "\n".join(texts)[:characters]
 
 
 def _require_unscored(cell: Cell, text: str) -> None:

@@ -5,22 +5,16 @@ norms' gains, query and key norms, the gate, windows, RoPE), we ask the model's 
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig
 from transformers.activations import ACT2FN
 
-from harness.backends.fused.instructions import Norm
+from harness.backends.fused.instructions import GATES, Norm
 from harness.errors import Unsupported
 
 FAMILIES = ("llama", "gemma", "mistral", "qwen2", "qwen3")
-_GATES: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": nn.functional.silu,
-    "gelu_tanh": partial(nn.functional.gelu, approximate="tanh"),
-    "gelu": nn.functional.gelu,
-}
 
 
 def require_family(config: PretrainedConfig, remote_code: bool) -> None:
@@ -52,7 +46,7 @@ def read_gate(activation: Callable[[Tensor], Tensor] | str) -> str:
     """The kernels' name for an activation function."""
     points = torch.linspace(-6, 6, 97)
     values = (ACT2FN[activation] if isinstance(activation, str) else activation)(points.clone())
-    for name, function in _GATES.items():
+    for name, function in GATES.items():
         if torch.allclose(values, function(points), atol=1e-5):
             return name
     raise Unsupported(f"fused's compiled layers gate with SiLU or GELU, not {activation}.\nUse backend=fused-paged.")
@@ -76,4 +70,6 @@ def read_rotary(model: nn.Module, positions: int, device: torch.device) -> Tenso
     """Cosines and sines, [positions, 2, head_dim]."""
     rotary = model.get_submodule("model.rotary_emb")
     cosines, sines = rotary(torch.zeros(1, device=device), torch.arange(positions, device=device)[None])
+    if cosines.shape[-1] != head_dim(rotary.config):
+        raise Unsupported("fused's compiled layers rotate whole heads, and this RoPE is partial.\nUse backend=hf.")
     return torch.stack([cosines[0], sines[0]], 1)

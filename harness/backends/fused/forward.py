@@ -69,13 +69,12 @@ class CompiledForward:
         instructions: list[Instruction] = []
         for index, layer in enumerate(decoder.layers):
             attention, mlp, gate = layer.self_attn, layer.mlp, read_gate(layer.mlp.act_fn)
-            head_norms = [read_norm(getattr(attention, name, None), epsilon) for name in ("q_norm", "k_norm")]
-            before, after = (
-                read_norm(norm, epsilon) for norm in (layer.input_layernorm, layer.post_attention_layernorm)
-            )
+            q_norm, k_norm = (read_norm(getattr(attention, name, None), epsilon) for name in ("q_norm", "k_norm"))
+            before = read_norm(layer.input_layernorm, epsilon)
+            after = read_norm(layer.post_attention_layernorm, epsilon)
             instructions += [
                 Project("qkv_proj", attention.qkv_proj, hidden, qkv, before),
-                Attend(qkv, attended, cache, index, attention.scaling, read_window(attention), rotary, *head_norms),
+                Attend(qkv, attended, cache, index, attention.scaling, read_window(attention), rotary, q_norm, k_norm),
                 Project("o_proj", attention.o_proj, attended, hidden, accumulate=True),
                 Project("gate_up_proj", mlp.gate_up_proj, hidden, gated, after, gate),
                 Project("down_proj", mlp.down_proj, gated, hidden, accumulate=True),

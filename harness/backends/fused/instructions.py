@@ -4,16 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 if TYPE_CHECKING:
     from harness.backends.fused.cache import PagedCache
     from harness.backends.fused.projections import Projection
 
-GATES = ("silu", "gelu_tanh", "gelu")  # kernels know a gate by its place here, counting from 1
+# Kernels know a gate by its place here, counting from 1.
+GATES: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu": functional.gelu,
+}
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,7 @@ class Project:
 
     @property
     def gate_code(self) -> int:
-        return GATES.index(self.gate) + 1 if self.gate else 0
+        return list(GATES).index(self.gate) + 1 if self.gate else 0
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,7 @@ def _convert(options: Fused, model: PreTrainedModel, cell: Cell, world: World) -
             return Projection(Matrix(linear.weight.detach()), linear.bias)
         world.phase("quantise")
         inputs = found.inputs.get(name)
-        matrix = quantize(linear.weight, options.quant, options.group_size, inputs and inputs.energy)
+        matrix = quantize(linear.weight, options.quant, options.group_size, inputs.energy if inputs else None)
         if options.quant != "fp8" or inputs is None:
             return Projection(matrix, linear.bias)
         # FP8's error is in proportion to what it rounds, so the inputs' mean goes around it, through the bias.

@@ -68,6 +68,8 @@ class PagedSteps:
         self._form, self._most_rows, self._cuda_graph = form, kernels.most_rows, cuda_graph
         self._device = model.get_input_embeddings().weight.device
         self._room = Room()
+        self._cache: PagedCache
+        self._forward: Forward
         self._decoders: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}  # by batch size
 
     def prefill(self, request: Request) -> Tensor:
@@ -114,7 +116,7 @@ class PagedSteps:
             self._decoders.clear()
             del self._cache, self._forward
         cache = PagedCache(self._form, room.pages, room.sequences, room.longest, self._device)
-        self._forward: Forward = self._new_forward(cache, room.rows)
+        self._forward = self._new_forward(cache, room.rows)
         self._positions = torch.zeros(room.sequences, dtype=torch.int32, device=self._device)
         self._cache, self._room = cache, room
 

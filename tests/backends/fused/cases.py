@@ -157,9 +157,3 @@ CASES = [
     Attention((150, 63), heads=1, group=2, head_dim=24, page_size=64),
     Attention((40, 15), group=2, fp8_cache=True),
 ]
-
-
-def run_interpreted(case, dtype):
-    from harness.backends.fused.gpu.kernels import TritonKernels
-
-    return case.run(TritonKernels(torch.device("cpu")), dtype).numpy()

@@ -51,6 +51,7 @@ def test_float32_gives_transformers_greedy_tokens_on_every_rung(family):
         engine = tiny_engine(cell, **switches)
         assert torch.equal(generate(engine, request), tokens), rung
         assert relative_error(forced_logits(engine, request), logits) < 1e-5, rung
+        assert torch.equal(generate(engine, make_request(UNEQUAL[:1], 30)), tokens[:1]), rung  # no padding
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3"])

@@ -14,10 +14,12 @@ from harness.backends.fused.cpu import kernels as cpu_kernels
 from harness.backends.fused.cpu import machine
 from harness.backends.fused.cpu.tiles import Tiles
 from harness.backends.fused.instructions import kernels_for
-from tests.backends.fused.cases import CASES, Attention, Product, run_interpreted
+from tests.backends.fused.cases import CASES, Attention, Product
 from tests.backends.fused.tiny import relative_error
+from tests.backends.fused.without_gpu import compile_for, run_interpreted
 
 CPU = torch.device("cpu")
+HOPPER, AMPERE = (90, 132, 232_448), (86, 84, 101_376)  # capability, processors, shared bytes
 
 
 def tolerance(case):
@@ -51,12 +53,37 @@ def test_triton_kernels_match_pytorch_in_16_bits(interpreter, case):
     assert relative_error(interpreter(case, torch.float16), case.expected(torch.float16)) < 2e-3
 
 
+@pytest.mark.parametrize(
+    ("gpu", "case", "instructions"),
+    [
+        (HOPPER, Product("int4", 1, norm=True, gate="silu"), ["dp2a", "griddepcontrol.wait", "prefetch"]),
+        (HOPPER, Product("fp8", 64, inputs=4096, add=True), ["wgmma", "e4m3"]),
+        (HOPPER, Attention((5,), group=4, head_dim=128, fp8_cache=True, page_size=64), ["e4m3"]),
+        (AMPERE, Product("fp8", 200), ["mma.sync"]),
+    ],
+)
+def test_triton_kernels_compile_for_real_gpus_and_fit_their_shared_memory(gpu, case, instructions):
+    pytest.importorskip("triton")
+    kernels = compile_for(gpu, case, torch.bfloat16)
+    assert max(kernel.metadata.shared for kernel in kernels) <= gpu[2]
+    assert [name for name in instructions if not any(name in kernel.asm["ptx"] for kernel in kernels)] == []
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_cpu_reads_16_bit_weights_exactly_and_rounds_only_its_cache(dtype):
     product, attention = Product(None, 9, norm=True, gate="silu"), Attention((40, 7), group=2)
     assert relative_error(product.run(kernels_for(CPU), dtype), product.expected(dtype)) < 5e-6
     error = relative_error(attention.run(kernels_for(CPU), dtype), attention.expected(dtype))
     assert torch.finfo(dtype).eps / 20 < error < torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("case", [Product(None, 512, norm=True, gate="silu"), Product(None, 512, add=True)], ids=repr)
+def test_a_long_prefill_multiplies_in_bfloat16_only_where_that_is_native(monkeypatch, case):
+    for native, least, most in [(False, 0, 5e-6), (True, 1e-3, 1e-2)]:
+        monkeypatch.setattr(cpu_kernels, "has_native_bfloat16", lambda _, native=native: native)
+        kernels = kernels_for(CPU)
+        assert least < relative_error(case.run(kernels, torch.bfloat16), case.expected(torch.bfloat16)) < most
+        assert ("bfloat16" in kernels.arithmetic(None, torch.bfloat16, 1)) == native
 
 
 @pytest.mark.parametrize("quant", [None, "int8", "int4"])

@@ -80,7 +80,8 @@ def test_rows_state_the_bytes_and_the_arithmetic_that_run():
     linear = sum(module.weight.numel() for module in tiny_model(cell).modules() if isinstance(module, torch.nn.Linear))
     for quant, bits, arithmetic in [(None, 16, "float32"), ("int8", 8, "int16"), ("int4", 4.5, "int16")]:
         facts = tiny_engine(cell, quant=quant).facts
-        assert (facts.quant, facts.compute_dtype, facts.cache_itemsize, facts.warnings) == (quant, arithmetic, 2, [])
+        assert (facts.quant, facts.cache_itemsize, facts.warnings) == (quant, 2, [])
+        assert facts.compute_dtype.startswith(arithmetic)
         assert facts.step_bytes == approx(linear * bits / 8, rel=0.07)  # the rest is scales and norms
         assert facts.weight_bytes - facts.step_bytes == VOCABULARY * 64 * 2
     facts = tiny_engine(cell, quant="fp8", fp8_cache=True).facts

@@ -1,14 +1,14 @@
 """Encoding instructions as steps for the CPU machine."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from harness.backends.facts import dtype_name
-from harness.backends.fused.cpu import records
+from harness.backends.fused.cpu import library, records
 from harness.backends.fused.cpu.attention import scratch_bytes
 from harness.backends.fused.cpu.machine import launcher
 from harness.backends.fused.cpu.packing import Arena, to_panels
@@ -17,6 +17,7 @@ from harness.backends.fused.cpu.tiles import LANES, host_tiles
 from harness.backends.fused.formats import FP8
 from harness.backends.fused.instructions import Attend, Instruction, Norm, Program, Project, Rows
 from harness.backends.fused.projections import Projection
+from harness.worker.environment import has_native_bfloat16
 
 Fields = dict[str, Any]
 _STORED_AS = {torch.float32: records.FLOAT32, torch.bfloat16: records.BFLOAT16, torch.float16: records.FLOAT16}
@@ -25,10 +26,11 @@ _ROUNDED_TO = {None: records.FLOAT32, "fp8": records.FP8, "int8": records.INT16,
 
 class NumbaKernels:
     name = "numba"
-    most_rows = 4 * records.BLOCK_ROWS
     native_fp8 = False
 
     def __init__(self, whole_programs: bool = True) -> None:
+        self.native_bfloat16 = has_native_bfloat16(torch.device("cpu"))
+        self.most_rows = library.MOST_ROWS if self.native_bfloat16 else 4 * records.BLOCK_ROWS
         self._whole_programs = whole_programs
         self._launch = launcher()
         self._arena = Arena()
@@ -37,7 +39,9 @@ class NumbaKernels:
         return torch.float32
 
     def arithmetic(self, quant: str | None, dtype: torch.dtype, batch_size: int) -> str:
-        return {None: "float32", "fp8": f"{dtype_name(FP8)} emulated in float32"}.get(quant, "int16")
+        if quant:
+            return f"{dtype_name(FP8)} emulated in float32" if quant == "fp8" else "int16"
+        return "float32, bfloat16 in long prefills" if self.native_bfloat16 and dtype == torch.bfloat16 else "float32"
 
     def pack(self, projection: Projection) -> None:
         panels = self._arena.keep(to_panels(projection.matrix, projection.gated))
@@ -47,12 +51,19 @@ class NumbaKernels:
             projection.weight = panels.view(projection.weight.dtype)
 
     def build(self, instructions: Sequence[Instruction]) -> Program:
-        return _Program(instructions, self._launch, self._whole_programs)
+        return _Program(instructions, self._launch, self._whole_programs, self.native_bfloat16)
 
 
 class _Program:
-    def __init__(self, instructions: Sequence[Instruction], launch: Callable[[int, int], None], whole: bool) -> None:
+    def __init__(
+        self,
+        instructions: Sequence[Instruction],
+        launch: Callable[[int, int], None],
+        whole: bool,
+        native_bfloat16: bool,
+    ) -> None:
         self._instructions, self._launch, self._whole = instructions, launch, whole  # and so their tensors stay alive
+        self._for_library = [native_bfloat16 and library.suits_library(step) for step in instructions]
         self._most_rows = min(len(step.source) for step in instructions)
         widest = max(step.source.shape[1] for step in instructions)
         self._inputs, self._row_steps = torch.empty(self._most_rows, widest), torch.empty(self._most_rows)
@@ -76,19 +87,23 @@ class _Program:
             self._scratch = torch.empty(self._threads, self._scratch_bytes, dtype=torch.uint8)
             self._counters = torch.empty(len(self._steps), self._threads + 1, records.LINE, dtype=torch.uint8).numpy()
             self._memory = (self._counters.ctypes.data, self._scratch.data_ptr(), self._scratch_bytes)
-        self._counters.fill(0)
         described = (0, 0, 0, 0)
         if rows is not None:
             described = (rows.positions.data_ptr(), rows.starts.data_ptr(), rows.starts.shape[0] - 1, rows.longest)
-        if self._whole and not torch.autograd._profiler_enabled():
+        long = count >= library.LEAST_ROWS and any(self._for_library)
+        # The profiler cannot see inside a native call, so under it each instruction gets its own.
+        if self._whole and not long and not torch.autograd._profiler_enabled():
             self._run(0, len(self._steps), count, described)
             return
-        for instruction, start, end in zip(self._instructions, self._bounds, self._bounds[1:], strict=False):
+        for index, instruction in enumerate(self._instructions):
             with torch._C._profiler._RecordFunctionFast(f"fused::{instruction.name}"):
-                self._run(start, end, count, described)
-                self._counters[: end - start] = 0
+                if long and self._for_library[index]:
+                    library.project_with_library(cast(Project, instruction), count)
+                else:
+                    self._run(self._bounds[index], self._bounds[index + 1], count, described)
 
     def _run(self, start: int, end: int, count: int, described: tuple[int, ...]) -> None:
+        self._counters[: end - start].fill(0)
         steps = self._steps_address + start * records.STEP.itemsize
         self._job[0] = (steps, end - start, self._threads, 0, *self._memory, count, *described)
         self._launch(self._job_address, self._threads)
@@ -116,13 +131,13 @@ class _Program:
         multiplying |= {"operation": records.MULTIPLY, "gate": step.gate_code, "add": step.accumulate}
         panel_bytes = layer.weight[0].nbytes
         multiplying |= {"outputs": step.target.shape[1], "panel_bytes": panel_bytes}
-        whole = {"weights": layer.weight, "scales": layer.weight_scale, "bias": layer.bias}
+        by_output = {"scales": layer.weight_scale, "bias": layer.bias}
         if step.gate or not layer.gated:
-            return [*steps, multiplying | whole]
+            return [*steps, multiplying | by_output | {"weights": layer.weight}]
         # With no gate, the two halves of a gated projection are two products, each of every other panel.
         half = layer.outputs // 2
         for index in range(2):
-            part = {key: None if whole[key] is None else whole[key][index * half :] for key in ("scales", "bias")}  # type: ignore[index]
+            part = {key: values[index * half :] for key, values in by_output.items() if values is not None}
             part |= {"weights": layer.weight[index], "target": step.target[0, index * half :]}
             steps.append(multiplying | part | {"outputs": half, "panel_bytes": 2 * panel_bytes})
         return steps

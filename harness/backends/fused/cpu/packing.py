@@ -30,6 +30,13 @@ def to_panels(matrix: Matrix, gated: bool) -> Tensor:
     return panels.view(torch.uint8).flatten(0, 1).flatten(1)
 
 
+def from_panels(panels: Tensor, outputs: int, gated: bool) -> Tensor:
+    """Unquantised weights again, transposed: [inputs, outputs]."""
+    halves = 2 if gated else 1
+    columns = panels.view(-1, halves, panels.shape[1] // LANES, LANES).permute(2, 1, 0, 3).flatten(2)
+    return columns[:, :, : outputs // halves].flatten(1)
+
+
 class Arena:
     """Weights laid end to end in huge pages: a step reads them all, and small pages would cost a walk every 4 KB."""
 

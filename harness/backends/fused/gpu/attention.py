@@ -3,6 +3,9 @@
 A page of one head is [page_size, stride]. A program takes all the query heads that share a key head.
 """
 
+# Triton takes annotations as instructions, so only compile-time arguments have them.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -1,5 +1,8 @@
 """The kernel that turns activations into what a product reads: normed, and rounded to FP8 or to 16-bit integers."""
 
+# Triton takes annotations as instructions, so only compile-time arguments have them.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -23,23 +23,21 @@ EXPAND_ABOVE = 256  # rows
 COUNTERS = 2**14
 
 
-class TritonKernels:
-    """On a CPU device they need Triton's interpreter, which is how tests run them."""
+def _describe(device: torch.device) -> tilings.Gpu:
+    found: Any = torch.cuda.get_device_properties(device)
+    return tilings.Gpu(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
 
+
+class TritonKernels:
     name = "triton"
     most_rows = 4096
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, gpu: tilings.Gpu | None = None) -> None:
         os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder("triton")))
-        self._device = device
-        self.gpu, capability = tilings.Gpu(processors=8, shared_bytes=2**17), (0, 0)
-        if device.type == "cuda":
-            properties = torch.cuda.get_device_properties(device)
-            self.gpu = tilings.Gpu(properties.multi_processor_count, properties.shared_memory_per_block_optin)
-            capability = properties.major, properties.minor
-        self.native_fp8 = capability >= (8, 9)
-        self._assembly = capability >= (8, 0)
-        self._overlap = capability >= (9, 0)
+        self._device, self.gpu = device, gpu or _describe(device)
+        self.native_fp8 = self.gpu.capability >= 89
+        self._assembly = self.gpu.capability > 0
+        self._overlap = self.gpu.capability >= 90
         self._counters = torch.zeros(COUNTERS, dtype=torch.int32, device=device)
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -77,7 +75,8 @@ class TritonKernels:
         layer, dtype = step.projection, step.source.dtype
         weights, scales, groups, group = self._typed(layer.weight), layer.weight_scale, None, layer.group_size
         if group and scales is not None:
-            scales, groups = None, scales.view(torch.int32)
+            groups = scales.view(torch.int32)
+            scales = None
         if group and count > EXPAND_ABOVE:
             expanded = self._empty(layer.outputs * layer.inputs, dtype)
             grid = (cdiv(layer.inputs, 512), cdiv(layer.outputs, 16))
@@ -139,9 +138,10 @@ class TritonKernels:
         cache, sequences = step.cache, len(rows.starts) - 1
         padded = max(16, next_power_of_2(cache.head_dim))
         decoding = rows.longest == 1 and len(rows) == sequences
-        head_bytes = padded * max(2, cache.pool.itemsize)
         longest = 1 if decoding else max(2, rows.longest)
-        tiling = tilings.tile_attention(self.gpu, longest, sequences * cache.heads, step.group, head_bytes)
+        tiling = tilings.tile_attention(
+            self.gpu, longest, sequences * cache.heads, step.group, padded, cache.pool.itemsize
+        )
         norms = [norm and norm.gain for norm in (step.query_norm, step.key_norm)]
         parts = sequences * cache.heads * step.group * tiling.splits
         arguments = (

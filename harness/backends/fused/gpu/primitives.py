@@ -3,6 +3,9 @@
 FP8 tensors come typed as FP8 where the GPU has it, and as bytes where its arithmetic is to be emulated.
 """
 
+# Triton takes annotations as instructions, so only compile-time arguments have them.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait

@@ -1,5 +1,8 @@
 """Matrix products in every weight format, each with its scales, bias, gate and residual in the same kernel."""
 
+# Triton takes annotations as instructions, so only compile-time arguments have them.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 
@@ -95,7 +98,7 @@ def matmul(
     SPLITS programs share a block's inputs. The last to finish adds their sums in order, so results are repeatable.
     """
     block, split = tl.program_id(1), tl.program_id(2)
-    m = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    m = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     n = _weight_rows(block, outputs, OUTPUTS, GATE).to(tl.int64)
     share: tl.constexpr = (inputs + SPLITS * DEPTH - 1) // (SPLITS * DEPTH) * DEPTH
     packing: tl.constexpr = 2 if GROUP > 0 else 1

@@ -10,6 +10,7 @@ from triton import cdiv, next_power_of_2
 
 @dataclass(frozen=True)
 class Gpu:
+    capability: int  # such as 90; 0 is Triton's interpreter
     processors: int
     shared_bytes: int
 
@@ -62,12 +63,14 @@ def _fit(tiling: ProductTiling, gpu: Gpu) -> ProductTiling:
     )
 
 
-def tile_attention(gpu: Gpu, longest: int, heads: int, group: int, head_bytes: int) -> AttentionTiling:
-    """`heads` counts the key heads of every sequence, and `head_bytes` is one key's size as it is multiplied."""
-    block = max(16, min(64, gpu.shared_bytes // 2**16 * 2**13 // head_bytes))
-    block = next_power_of_2(block + 1) // 2
-    if longest > 1:
-        rows = 128 if longest * group >= 512 and head_bytes <= 256 else 64 if head_bytes <= 512 else 16
-        return AttentionTiling(max(rows, next_power_of_2(group)), block, warps=8 if rows == 128 else 4, stages=3)
-    splits = min(16, next_power_of_2(cdiv(gpu.processors, heads)))
-    return AttentionTiling(max(16, next_power_of_2(group)), block, splits, stages=3)
+def tile_attention(gpu: Gpu, longest: int, heads: int, group: int, head_dim: int, item_bytes: int) -> AttentionTiling:
+    """`heads` counts the key heads of every sequence, and `head_dim` is a power of two."""
+    least_rows = max(16, next_power_of_2(group))
+    splits = 1 if longest > 1 else min(16, next_power_of_2(cdiv(gpu.processors, heads)))
+    if item_bytes == 4:  # no tensor cores, so a larger tile would only spill registers
+        return AttentionTiling(least_rows, 16, splits, stages=1)
+    block = max(16, min(64, (8192 if gpu.shared_bytes > 150_000 else 4096) // head_dim))
+    if longest == 1:
+        return AttentionTiling(least_rows, block, splits, stages=3)
+    rows = 128 if longest * group >= 512 and head_dim <= 128 else 64
+    return AttentionTiling(max(rows, least_rows), block, warps=8 if rows == 128 else 4, stages=3)

@@ -1,7 +1,7 @@
 """llama.cpp as a backend, so that one sweep times and scores it beside ours.
 
 pip install gguf llama-cpp-python --no-binary llama-cpp-python     # a native build: prebuilt ones are slower
-harness -m --config-dir benchmarks/peers backend=llama-cpp-q4_0,fused-int4
+harness -m --config-dir benchmarks/presets backend=llama-cpp-q4_0,fused-int4
 """
 
 from __future__ import annotations
