@@ -9,12 +9,12 @@ import multiprocessing
 import sys
 from contextlib import suppress
 from dataclasses import astuple, replace
-from functools import cache
+from functools import lru_cache
 from itertools import product
 from unittest.mock import patch
 
 import torch
-from triton.runtime.errors import OutOfResources
+from triton.errors import TritonError
 
 from harness.backends.fused.cache import CacheFormat, PagedCache
 from harness.backends.fused.formats import FP8, Matrix, quantize
@@ -75,6 +75,7 @@ class Layer:
 
     def microseconds(self, chosen):
         graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
             for name, tiling in chosen.items():
                 self.run(name, tiling)
@@ -118,13 +119,14 @@ def vary(tiling, **choices):
     return [replace(tiling, **dict(zip(choices, values, strict=True))) for values in product(*choices.values())]
 
 
-@cache
+@lru_cache(maxsize=1)
 def layer_for(work):
     return Layer(work)
 
 
 def compile_tiling(job):
-    with suppress(OutOfResources):
+    """Some tilings do not fit the GPU, or do not compile. They are left out."""
+    with suppress(TritonError, RuntimeError):
         layer_for(job[0]).run(*job[1:])
 
 
@@ -137,7 +139,7 @@ def search(pool, best, propose):
         for name in chosen:
             times = {}
             for tiling in [chosen[name], *propose(work, name)]:
-                with suppress(OutOfResources):
+                with suppress(TritonError, RuntimeError):
                     times[tiling] = layer.microseconds(chosen | {name: tiling})
             ranked = sorted(times, key=times.get)
             chosen[name] = ranked[0]

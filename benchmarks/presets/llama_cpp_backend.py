@@ -52,11 +52,11 @@ class LlamaCpp(Backend):
         options = llama_cpp.llama_context_default_params()
         options.n_ctx = options.n_batch = max(256, cell.workload.prompt_tokens + cell.workload.new_tokens)
         options.n_threads = options.n_threads_batch = torch.get_num_threads()
-        size, quantized = llama_cpp.llama_model_size(loaded), self.quant != "BF16"
+        size = llama_cpp.llama_model_size(loaded)
         unread = (
             0 if model.config.tie_word_embeddings else size * model.lm_head.weight.numel() // model.num_parameters()
         )
-        facts = Facts("int8" if quantized else "bfloat16", size, size - unread, 2, self.quant, 0.0, float(quantized))
+        facts = Facts("int8", size, size - unread, cache_itemsize=2, quant=self.quant, quantized_fraction=1.0)
         facts.details = {
             "llama-cpp-python": llama_cpp.__version__,
             "build": llama_cpp.llama_print_system_info().decode(),

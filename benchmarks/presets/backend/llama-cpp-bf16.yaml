@@ -1,2 +1,0 @@
-_target_: llama_cpp_backend.LlamaCpp
-quant: BF16
