@@ -40,7 +40,7 @@ class DeepSpeed(Backend):
     def load(self, cell: Cell, world: World) -> PreTrainedModel:
         from harness.worker.loading import load_mapped
 
-        return load_mapped(cell, world)
+        return load_mapped(cell, world) if world.size > 1 else super().load(cell, world)
 
     def prepare(self, model: PreTrainedModel, cell: Cell, world: World) -> Engine:
         from harness.backends.engine import TransformersEngine
@@ -60,9 +60,6 @@ class OnShards(DeepSpeed):
     def check(self, cell: Cell, config: PretrainedConfig) -> None:
         if cell.ranks != 1:
             super().check(cell, config)
-
-    def load(self, cell: Cell, world: World) -> PreTrainedModel:
-        return super().load(cell, world) if world.size > 1 else Backend.load(self, cell, world)
 
     def shard(self, model: PreTrainedModel, cell: Cell, world: World) -> dict[str, Any]:
         if world.size == 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
 
     from harness.worker.world import World
+
+_FLASH_PACKAGES = {"flash_attention_2": "flash_attn", "flash_attention_3": "flash_attn_interface"}
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,7 @@ class HF(Backend):
         if self.quant is not None:
             require_choice("backend.quant", self.quant, ["int8", "nf4"])
         if self.attention is not None:
-            known = ["eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3"]
-            require_choice("backend.attention", self.attention, known)
+            require_choice("backend.attention", self.attention, ["eager", "sdpa", "flex_attention", *_FLASH_PACKAGES])
         if self.compile and self.quant:
             raise BadInput("transformers does not compile bitsandbytes models.\nDrop backend.compile or backend.quant.")
 
@@ -49,9 +51,9 @@ class HF(Backend):
             require_packages(self.name, "bitsandbytes")
             if cell.dtype == "float64":
                 raise Unsupported("bitsandbytes has no float64 kernels.\nUse dtype=float32 or a 16-bit dtype.")
-        if self.attention == "flash_attention_2" and not find_spec("flash_attn"):
+        if (package := _FLASH_PACKAGES.get(self.attention or "")) and not find_spec(package):
             # transformers would fetch a kernel from the hub and run it.
-            raise Unsupported("flash_attention_2 needs the flash-attn package.\nInstall it, or use sdpa.")
+            raise Unsupported(f"{self.attention} needs the {package} package.\nInstall it, or use sdpa.")
         if self.attention:
             try:
                 skeleton(cell, attn_implementation=self.attention)
@@ -99,6 +101,8 @@ def _compile_options(model: PreTrainedModel, world: World) -> dict[str, Any]:
         raise Unsupported(
             f"transformers cannot compile this {model.config.model_type} model as placed.\nUse backend=hf."
         )
+    if torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1":
+        raise Unsupported("torch.compile is switched off.\nUnset TORCH_COMPILE_DISABLE and TORCHDYNAMO_DISABLE.")
     torch._dynamo.config.fail_on_recompile_limit_hit = True  # rather than go on uncompiled
     config = CompileConfig(mode="reduce-overhead" if world.device.type == "cuda" else "default")
     config._compile_all_devices = True  # otherwise it skips compiling on a CPU

@@ -82,7 +82,7 @@ def already_measured(plans: list[Planned], table: Path) -> dict[tuple[int, int],
         config, environment = json.loads(row["config"]), json.loads(row["environment"])
         plan = wanted.get(_identity(row["cell_id"], config, row["revision"], environment, row["reference"]))
         # A crash may not happen again, and what was unsupported may have been set up since.
-        settled = row["status"] == "ok" or (row["status"] == "unsupported" and plan and plan.refusal)
+        settled = row["error_kind"] in (None, "fidelity") or (row["status"] == "unsupported" and plan and plan.refusal)
         if plan and settled and row["round"] <= plan.cell.measure.rounds:
             found[id(plan), row["round"]] = (row["run_id"], row["cell_id"], row["round"])
     return found

@@ -13,7 +13,8 @@ from harness.supervising.links import free_port, give_up_after
 from harness.worker.job import Job, remove_leftovers
 
 _GRACE_S = 0.3  # for the first cause to arrive, when its effects on other ranks have come before it
-_STOP_S = 4.0
+_STOP_S = 4.0  # for a supervisor to answer
+_TEARDOWN_S = 120.0  # for a killed worker to end, which takes a while if it holds a large model
 _WAITING = re.compile(r" in (\w*all_reduce\w*|barrier|any|broadcast|_meet|new_group)\n")
 _SECOND_HAND = re.compile(r"Connection (closed|reset) by peer|Broken pipe|ncclRemoteError")
 
@@ -39,6 +40,7 @@ class _Rank:
     exit: Message | None = None
     lost: str | None = None
     last_line: str = ""
+    stopping: bool = False
 
     @property
     def ended(self) -> bool:
@@ -88,6 +90,7 @@ class Crew:
                 if not rank.ended:
                     rank.channel.send("stop", hung=hung)
             _listen(ranks, watcher, _STOP_S)
+            _listen([rank for rank in ranks if rank.stopping], watcher, _TEARDOWN_S)
             for rank in ranks:
                 if not rank.ended:
                     rank.lost = "its supervisor does not answer, so its machine or the link to it may be down"
@@ -143,6 +146,8 @@ def _take(rank: _Rank, watcher: Watcher) -> bool:
                 rank.error = message | {"at": time.monotonic()}
             case "exit":
                 rank.exit = message
+            case "stopping":
+                rank.stopping = True
             case "leaving":
                 rank.lost = message["cause"]
     if rank.channel.closed:

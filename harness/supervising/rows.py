@@ -15,8 +15,7 @@ from harness.samples import Sample, across_ranks, drift, summarize
 Row = dict[str, Any]
 Report = dict[str, Any]  # one rank's result of `harness.worker.actions.measure`
 
-# A head or a router left whole is by design. Below this, whole layers were missed.
-_MOSTLY = 0.999
+_MOSTLY = 0.995  # less than this is too little to show as a percentage
 
 
 def planned_row(plan: Planned) -> Row:
@@ -154,6 +153,8 @@ def _doubts(plan: Planned, reports: list[Report], passes: list[list[Sample]], ro
         doubts.append(f"{1 - row['quantized_fraction']:.0%} of the linear weights are not quantised")
     if plan.geometry.quantization == "fp8" and plan.cell.model.weights == "pretrained":
         doubts.append(f"the FP8 checkpoint was dequantised to {plan.cell.dtype} as it was loaded")
+    if plan.reference and plan.reference.geometry.quantization:
+        doubts.append("the reference is quantised too, so kl leaves out that loss: set fidelity.reference")
     if len({len(batch.ids) for batch in plan.calls.batches}) > 1:
         doubts.append("some batches are smaller than batch_size, because the prompts do not fill them")
     return doubts

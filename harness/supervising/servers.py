@@ -96,6 +96,7 @@ class Supervisor:
         if message["event"] == "stop":
             if self._order and (server := self._servers[self._order["job"]["python"]]).ready:
                 server.channel.send(**message)
+                self._lead.send("stopping")
             elif self._order:  # its server is still importing, and has not been given the job
                 self._order = None
                 self._lead.send("exit", code=1, stopped=True)

@@ -17,6 +17,7 @@ from harness.planning import schedule
 from harness.planning.plan import Planned, Planner, choose_python
 from harness.planning.preview import preview, replica_notes
 from harness.planning.validation import check_output, normalize
+from harness.redaction import redact
 from harness.supervising.crew import WorkerFailure
 from harness.supervising.launch import Launch, find_launch, follow, terminated_as_error
 from harness.supervising.progress import Display, Log
@@ -158,7 +159,7 @@ def _plan(sweep: Sweep, cells: list[Cell], ranks: Ranks, display: Display, launc
         for needed in filter(None, (plan, plan.reference)):
             download = not plan.refusal and not plan.cell.dry_run
             if download and any(source.from_hub for source in needed.sources):
-                display.phase("download")
+                display.phase(redact(f"download {needed.cell.model.name}"))
             planner.files.fetch(needed.cell.model, download)
     if sweep.expected_id not in (None, plans[0].cell_id) or sweep.revision not in (None, plans[0].revision):
         raise BadInput(
