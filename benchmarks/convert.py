@@ -58,6 +58,8 @@ if __name__ == "__main__":
             "cp": ["cp", "-r", source, target],
         }
         runs = {name: [] for name in commands}
+        footprint(*commands["cp"])  # a virtual machine is slow to hand out memory for the first time
+        shutil.rmtree(target)
         for _ in range(arguments.repeats):
             for name, command in commands.items():
                 runs[name].append(footprint(*command))

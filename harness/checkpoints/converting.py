@@ -4,6 +4,7 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -24,6 +25,7 @@ from harness.terminal import warn
 _SIDE_FILES = (*SMALL_FILES, "*.md", "*.tokenizer", "*.spm", "LICENSE*", "NOTICE*", "additional_chat_templates/*.jinja")
 _FILE_OVERHEAD = 128  # a header's length, metadata and padding
 _COMPARED_WORDS = 2**17
+_THREADS = 2  # each may hold a cast copy of one tensor
 
 
 @dataclass
@@ -71,7 +73,7 @@ def check_load(folder: Path, trust_remote_code: bool) -> None:
     transformers.logging.disable_progress_bar()
     config = read_json(folder / "config.json")
     named = getattr(transformers, str((config.get("architectures") or [""])[0]), None)
-    loader = named if isinstance(named, type) and not trust_remote_code else transformers.AutoModelForCausalLM
+    loader: Any = named if isinstance(named, type) and not trust_remote_code else transformers.AutoModelForCausalLM
     try:
         _, report = loader.from_pretrained(folder, trust_remote_code=trust_remote_code, output_loading_info=True)
     except Exception as error:
@@ -106,12 +108,15 @@ def _write_and_verify(files: dict[Path, dict[str, Tensor]], cast: torch.dtype | 
                     writer.add(name, _cast(name, tensor, cast))
                     progress.advance(task, tensor.nbytes)
                 writer.finish({})
-            verify(path, files[path], cast)
 
-        # Each thread may hold a cast copy of one tensor.
-        with ThreadPoolExecutor(2) as threads:
+        def verify_share(path: Path, first: int) -> None:
+            verify(path, dict(list(files[path].items())[first::_THREADS]), cast)
+
+        with ThreadPoolExecutor(_THREADS) as threads:
             try:
                 list(threads.map(write, files))
+                progress.update(task, description="verifying", total=None)
+                list(threads.map(lambda share: verify_share(*share), product(files, range(_THREADS))))
             finally:
                 stopped.set()
 

@@ -2,13 +2,16 @@
 
 import json
 import math
+import mmap
 import os
 import shutil
 import struct
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -37,6 +40,7 @@ DTYPE_CODES = {
 }
 MAX_HEADER_BYTES = 100_000_000  # the library opens no larger one
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
+_LARGE_BYTES = 2**20
 _LENGTH = struct.Struct("<Q")
 
 
@@ -76,7 +80,10 @@ class TensorWriter:
     def add(self, name: str, tensor: Tensor) -> None:
         if name in self._entries:
             raise KeyError(f"{name} is already in {self.path}")
-        start, self._size = self._size, self._size + self._file.write(raw_bytes(tensor))
+        data = raw_bytes(tensor)
+        if len(data) >= _LARGE_BYTES:
+            self._prepare_for(data)
+        start, self._size = self._size, self._size + self._file.write(data)
         self._entries[name] = {
             "dtype": DTYPE_CODES[tensor.dtype],
             "shape": list(tensor.shape),
@@ -95,6 +102,12 @@ class TensorWriter:
         self._file.write(_LENGTH.pack(self._room) + header.ljust(self._room))
         self._file.close()
         self._draft.replace(self.path)
+
+    def _prepare_for(self, data: memoryview) -> None:
+        """A write is three times faster if it meets no unmapped page in its source, and no block to allocate."""
+        np.frombuffer(data, np.uint8)[:: mmap.PAGESIZE].max()
+        with suppress(AttributeError, OSError):  # not every system has it, and a full disk fails the write anyway
+            os.posix_fallocate(self._file.fileno(), self._file.tell(), len(data))
 
     def _make_room(self, room: int) -> None:
         self._draft.unlink()  # it stays readable while it is open

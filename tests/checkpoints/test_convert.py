@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import signal
 import subprocess
@@ -49,6 +48,10 @@ def checkpoint(folder, tensors, config=None, files=1, **options):
 
 def stored(folder):
     return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
 
 
 def contents(folder):
@@ -108,7 +111,7 @@ def test_shared_strided_and_integer_tensors_keep_their_values(convert, tmp_path,
     assert convert(source, tmp_path / "target", "--dtype=float16").code == 0
     expected = {name: tensor.half() if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
     torch.testing.assert_close(stored(tmp_path / "target"), expected, rtol=0, atol=0)
-    assert sorted(os.listdir(tmp_path / "target")) == ["config.json", "model.safetensors"]
+    assert names_in(tmp_path / "target") == ["config.json", "model.safetensors"]
 
 
 @settings(max_examples=200, derandomize=True)
@@ -176,7 +179,7 @@ def test_bad_input_leaves_nothing_behind(convert, source, tmp_path, damage, word
     before = contents(source)
     done = convert(source, tmp_path / "target", *words.split())
     assert (done.code, message in done.err) == (2, True), done.err
-    assert os.listdir(tmp_path) == ["source"]
+    assert names_in(tmp_path) == ["source"]
     assert contents(source) == before
 
 
@@ -218,7 +221,7 @@ def test_one_wrong_bit_on_disk_keeps_the_target_from_appearing(convert, tmp_path
     monkeypatch.setattr(TensorWriter, "finish", finish_badly)
     done = convert(checkpoint(tmp_path / "source", {"w": torch.ones(5)}), tmp_path / "target")
     assert (done.code, "did not read back" in done.err) == (1, True)
-    assert os.listdir(tmp_path) == ["source"]
+    assert names_in(tmp_path) == ["source"]
 
 
 def test_a_killed_run_leaves_no_target_and_the_next_cleans_up(convert, tmp_path):
@@ -231,5 +234,5 @@ def test_a_killed_run_leaves_no_target_and_the_next_cleans_up(convert, tmp_path)
     assert process.returncode == -signal.SIGKILL
     assert not target.exists()
     assert convert(checkpoint(source, {"w": torch.ones(1)}), target).code == 0
-    assert sorted(os.listdir(tmp_path)) == ["source", "target"]
-    assert sorted(os.listdir(target)) == ["config.json", "model.safetensors"]
+    assert names_in(tmp_path) == ["source", "target"]
+    assert names_in(target) == ["config.json", "model.safetensors"]
