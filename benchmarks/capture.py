@@ -2,10 +2,10 @@
 
 import argparse
 import os
-import shutil
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -82,35 +82,38 @@ def cost(scratch, targets):
     targets.at_most(f"diff, with replay, in {used.seconds:.1f} s", used.peak_mb, 1000, " MB")
 
 
-def planted_faults(scratch, targets):
-    cases = [("SmolLM2-135M", SMOLLM, False), ("pythia-70m, capture=full", PYTHIA, True)]
+def planted_faults(title, name, weights, scratch, targets):
+    truth = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64)
+    ids = prompt_ids(name if isinstance(name, str) else SMOLLM, 32) % truth.config.vocab_size
+    reference = capture(truth, scratch / "reference", ids, weights=weights)
+    for seed, dtype in enumerate((torch.float32, torch.bfloat16)):
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        clean = diff(reference, capture(model, scratch / "subject", ids))
+        named, margins = 0, []
+        for module in random_linears(model, TRIALS, seed):
+            with scaled(model, module):
+                result = diff(reference, capture(model, scratch / "subject", ids))
+            named += result["first_divergence"] == module
+            margins += [record["excess"] for record in result["modules"] if record["module"] == module]
+        targets.at_least(f"{title}, {dtype}: named (weakest at {min(margins):.3g}x the limit)", named, TRIALS)
+        targets.at_most("    with no fault, the worst module", max(m["excess"] or 0 for m in clean["modules"]), 1, "x")
+
+
+def tiny_faults(scratch, targets):
     for family, shape in (("qwen3", {"num_key_value_heads": 2}), ("gpt_neox", {})):
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **TINY, **shape, vocab_size=512))
         model.save_pretrained(scratch / family)
-        cases.append((f"tiny {family}", scratch / family, False))
-    for title, name, weights in cases:
-        truth = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64)
-        ids = prompt_ids(name if isinstance(name, str) else SMOLLM, 32) % truth.config.vocab_size
-        reference = capture(truth, scratch / "reference", ids, weights=weights)
-        for seed, dtype in enumerate((torch.float32, torch.bfloat16)):
-            model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-            clean = diff(reference, capture(model, scratch / "subject", ids))
-            named, margins = 0, []
-            for module in random_linears(model, TRIALS, seed):
-                with scaled(model, module):
-                    result = diff(reference, capture(model, scratch / "subject", ids))
-                named += result["first_divergence"] == module
-                margins += [record["excess"] for record in result["modules"] if record["module"] == module]
-            targets.at_least(f"{title}, {dtype}: named (weakest at {min(margins):.3g}x the limit)", named, TRIALS)
-            targets.at_most(
-                "    with no fault, the worst module", max(m["excess"] or 0 for m in clean["modules"]), 1, "x"
-            )
-        shutil.rmtree(reference)
+        planted_faults(f"tiny {family}", scratch / family, False, scratch, targets)
 
 
 if __name__ == "__main__":
-    parts = {"cost": cost, "faults": planted_faults}
+    parts = {
+        "cost": cost,
+        "tiny": tiny_faults,
+        "smollm": partial(planted_faults, "SmolLM2-135M", SMOLLM, False),
+        "pythia": partial(planted_faults, "pythia-70m, capture=full", PYTHIA, True),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only, targets = parser.parse_args().only, Targets()

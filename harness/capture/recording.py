@@ -4,22 +4,20 @@ import json
 import os
 import random
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from dataclasses import fields, is_dataclass
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
 from harness.backends.base import Engine, Request, build_backend
-from harness.capture.layout import LOGITS, ROOT, VERSION, VERSION_KEY, Call, ModuleFacts, file_name, weight_key
-from harness.checkpoints.tensorfile import DTYPE_CODES, MAX_HEADER_BYTES, TensorWriter, require_disk
+from harness.capture.hooks import Recorder
+from harness.capture.layout import LOGITS, ROOT, VERSION, VERSION_KEY, Call, ModuleFacts, file_name
+from harness.capture.weights import write_weights
+from harness.checkpoints.tensorfile import MAX_HEADER_BYTES, TensorWriter, require_disk
 from harness.config import DTYPE_BYTES, Cell
 from harness.errors import Aborted, BadInput, suggest
 from harness.worker.world import World
@@ -90,7 +88,7 @@ def record(
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
         with TensorWriter(Path(folder) / file_name(world.rank), min(room, MAX_HEADER_BYTES - 64)) as writer:
-            recorder = _Recorder(writer, world)
+            recorder = Recorder(writer, world)
             with recorder.watching(modules):
                 engine.force(request, tokens, recorder.end_step)
             ran = {modules[call.module] for call in recorder.calls if call.module != LOGITS}
@@ -98,108 +96,13 @@ def record(
             context |= {
                 "calls": [vars(call) for call in recorder.calls],
                 "modules": {name: vars(_facts(module, ran)) for name, module in modules.items() if module in ran},
-                "weights": _write_weights(writer, engine.model, modules, world) if cell.capture.weights else {},
+                "weights": write_weights(writer, engine.model, modules, world) if cell.capture.weights else {},
                 "missing": warnings,
             }
             writer.finish({VERSION_KEY: str(VERSION)} | {key: json.dumps(value) for key, value in context.items()})
     except OSError as error:
         raise Aborted(f"The capture could not be written to {folder}: {error.strerror or error}.") from error
     return warnings
-
-
-class _Recorder:
-    """Writes each tensor as it passes, before a later operation can change it in place."""
-
-    def __init__(self, writer: TensorWriter, world: World) -> None:
-        self.calls: list[Call] = []
-        self._writer, self._world = writer, world
-        self._step = 0
-        self._counts: Counter[str] = Counter()
-        self._running: list[int] = []
-
-    def watching(self, modules: Mapping[str, nn.Module]) -> ExitStack:
-        hooks = ExitStack()
-        for name, module in modules.items():
-            if not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True))
-                hooks.enter_context(module.register_forward_hook(partial(self._leave, name)))
-        return hooks
-
-    def end_step(self, logits: Tensor) -> None:
-        self._enter(LOGITS, None, (), {})
-        self._leave(LOGITS, None, (), logits)
-        self._step += 1
-        self._counts.clear()
-        self._world.phase("capture")
-
-    def _enter(self, name: str, module: nn.Module | None, args: tuple, kwargs: dict[str, Any]) -> None:
-        if _is_tracing():
-            return
-        call = Call(self._step, name, self._counts[name], self._running[-1] if self._running else None)
-        self._counts[name] += 1
-        self._running.append(len(self.calls))
-        self.calls.append(call)
-        call.inputs = self._write(call, "input", dict(enumerate(args)) | kwargs)
-
-    def _leave(self, name: str, module: nn.Module | None, args: tuple, output: Any) -> None:
-        if not _is_tracing() and self._running and self.calls[self._running[-1]].module == name:
-            call = self.calls[self._running.pop()]
-            call.outputs = self._write(call, "output", output)
-
-    def _write(self, call: Call, root: str, value: Any) -> list[str]:
-        tensors = dict(_tensors_in(value, root))
-        for path, tensor in tensors.items():
-            self._writer.add(call.key(path), tensor)
-        return list(tensors)
-
-
-def _is_tracing() -> bool:
-    """Whether tensors have no values yet, because a graph is being built."""
-    return torch.compiler.is_compiling() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-
-
-def _tensors_in(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        if value.dtype in DTYPE_CODES and not value.is_meta and value.layout == torch.strided:
-            yield path, value
-    elif isinstance(value, Mapping | tuple | list):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _tensors_in(item, f"{path}/{key}")
-    elif is_dataclass(value) and not isinstance(value, type):
-        yield from _tensors_in({item.name: getattr(value, item.name) for item in fields(value)}, path)
-
-
-def _write_weights(writer: TensorWriter, model: nn.Module, modules: Mapping[str, nn.Module], world: World) -> dict:
-    """Each weight and buffer once. Returns the key under which each name's values are stored."""
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()  # type: ignore[operator]
-    # Taken at the start and held, since loading an offloaded weight replaces the object.
-    owned = {
-        name: dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
-        for name, module in modules.items()
-    }
-    keys: dict[str, str] = {}
-    written: dict[int, str] = {}
-    for name, module in modules.items():
-        for leaf, original in owned[name].items():
-            full_name = leaf if name == ROOT else f"{name}.{leaf}"
-            # Offloading gives a tied head and embedding a placeholder each.
-            tied = module is head and leaf == "weight" and original.is_meta and _same_weight(head, embedding)
-            twin = next((owned[n]["weight"] for n, m in modules.items() if m is embedding), None) if tied else None
-            identity = id(original if twin is None else twin)
-            if identity not in written:
-                with align_module_device(module):
-                    for _, tensor in _tensors_in(getattr(module, leaf), full_name):
-                        written[identity] = weight_key(full_name)
-                        writer.add(written[identity], tensor)
-                world.phase("capture")
-            if identity in written:
-                keys[full_name] = written[identity]
-    return keys
-
-
-def _same_weight(first: Any, second: Any) -> bool:
-    with align_module_device(first), align_module_device(second):
-        return torch.equal(first.weight.cpu(), second.weight.cpu())
 
 
 def _facts(module: nn.Module, ran: set[nn.Module]) -> ModuleFacts:
