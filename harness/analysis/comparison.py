@@ -69,6 +69,7 @@ class Pair:
         parted = [
             next((index for index, (a, b) in enumerate(align(listed(mine), listed(theirs))) if a != b), None)
             for mine, theirs in zip(first["output_ids"], second["output_ids"], strict=False)
+            if mine is None or theirs is None or mine.tobytes() != theirs.tobytes()
         ]
         agreed = min((index for index in parted if index is not None), default=None)
         return ("same" if agreed is None else "differs"), agreed

@@ -3,6 +3,8 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from itertools import chain
 from typing import Any
 
 from harness.analysis.pooling import Pool
@@ -30,6 +32,7 @@ _KNOWN_ONLY_WHEN_RUN = ("quant", "compute_dtype", "parallel", "device_name", "th
 _IMPLIED_BY_NAME = ("backend.", "model.shape.")
 
 
+@cache
 def is_work_key(key: str) -> bool:
     return key.partition(".")[0] in WORK_KEYS
 
@@ -37,7 +40,9 @@ def is_work_key(key: str) -> bool:
 def as_text(value: Any) -> str:
     if value is None:
         return ""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    if type(value) in (str, int, bool):  # nearly all are, and this is ten times faster
+        return str(value).lower() if type(value) is bool else str(value)
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def shorten_setting(text: str, width: int = 44) -> str:
@@ -57,7 +62,7 @@ def natural_order(text: str) -> tuple[float, str]:
 
 def differences(settings: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
     """The keys on which flat mappings disagree, each with its distinct values."""
-    keys = dict.fromkeys(key for mapping in settings for key in mapping)
+    keys = dict.fromkeys(chain.from_iterable(settings)) if any(other != settings[0] for other in settings) else {}
     values = {key: list(dict.fromkeys(as_text(mapping.get(key)) or "none" for mapping in settings)) for key in keys}
     return {key: found for key, found in values.items() if len(found) > 1}
 
@@ -95,16 +100,15 @@ class Names:
         return phrase(shown)
 
     def _find_varying(self) -> list[str]:
-        keys = dict.fromkeys(key for settings in self.settings.values() for key in settings)
+        everything = list(self.settings.values())
+        measured = [settings for pool, settings in self.settings.items() if pool.ok]
         varying = []
-        for key in keys:
+        for key in dict.fromkeys(chain.from_iterable(everything)):
             # A backend's options differ from another backend's by nature. That says nothing new.
             owner = key.partition(".")[0] if key.startswith(_IMPLIED_BY_NAME) else ""
-            seen = defaultdict(set)
-            for pool, settings in self.settings.items():
-                if pool.ok or key not in _KNOWN_ONLY_WHEN_RUN:
-                    seen[settings.get(owner)].add(settings.get(key, ""))
-            if any(len(values) > 1 for values in seen.values()):
+            known = measured if key in _KNOWN_ONLY_WHEN_RUN else everything
+            seen = {(settings.get(owner), settings.get(key, "")) for settings in known}
+            if len(seen) > len(dict(seen)):
                 varying.append(key)
         return varying
 

@@ -56,11 +56,11 @@ class Pool:
 
     rows: list[Row]
 
-    @property
+    @cached_property
     def latest(self) -> Row:
         return self.rows[-1]
 
-    @property
+    @cached_property
     def ok(self) -> bool:
         return self.latest["status"] == "ok"
 
@@ -76,7 +76,7 @@ class Pool:
     def warnings(self) -> list[str]:
         return list(dict.fromkeys(warning for row in self.rows for warning in listed(row["warnings"])))
 
-    @property
+    @cached_property
     def fidelity(self) -> str:
         return fidelity_word(self.value("kl"), self.value("kl_max"))
 
@@ -132,10 +132,17 @@ def _records(rows: pd.DataFrame) -> list[Row]:
 
 
 def _samples(row: Row, column: str) -> list[float]:
-    """Numbers in proportion to a column's value in each sample."""
-    latencies, ttfts = listed(row["latencies_s"]), listed(row["ttfts_ms"])
+    """Numbers in proportion to a column's value in each pass over the prompts."""
+    passes = parse_settings(row["config"]).get("measure.repeats")
+    latencies, ttfts = (_by_pass(listed(row[name]), passes) for name in ("latencies_s", "ttfts_ms"))
     if column == "tpot_ms":
         return [latency * 1000 - ttft for latency, ttft in zip(latencies, ttfts, strict=False)]
     if column == "tokens_per_s":
         return [1 / latency for latency in latencies if latency]
     return {"latency_s": latencies, "ttft_ms": ttfts}.get(column, [])
+
+
+def _by_pass(times: list[float], passes: int | None) -> list[float]:
+    """A prompt file's batches differ in their work, which is not noise."""
+    batches = max(len(times) // (passes or len(times) or 1), 1)
+    return [sum(times[start : start + batches]) for start in range(0, len(times), batches)]

@@ -48,6 +48,11 @@ def test_one_round_takes_its_spread_from_its_samples(table, command):
     assert "weights=random" in text
 
 
+def test_batches_of_unequal_work_are_not_noise(table, command):
+    row = make_row(1.0, latencies_s=[0.5, 1.5] * 5, ttfts_ms=[100.0, 300.0] * 5)
+    assert re.findall("±(.*?)%", command("show", table([row])).out) == ["0.0"] * 3
+
+
 @pytest.mark.parametrize(
     ("other", "column"),
     [
