@@ -6,11 +6,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from harness.backends.base import Backend, Engine
+from harness.backends.base import Backend, Engine, require_packages
 from harness.config import Cell, setting
 from harness.errors import BadInput, Unsupported, require_choice
 
@@ -92,6 +93,11 @@ class Fused(Backend):
             raise Unsupported("Compiled layers and graphs run no modules to capture.\nUse backend=fused-paged.")
         if cell.device == "cuda" and not find_spec("triton"):
             raise Unsupported("fused needs Triton on a GPU.\nInstall a CUDA build of torch, which brings it.")
+        if cell.device == "cpu":
+            require_packages(self.name, "numba")
+        # Earlier releases divide a model among its modules differently, such as Gemma's embedding scale.
+        if tuple(map(int, version("transformers").split(".")[:2])) < (5, 17):
+            raise Unsupported("fused needs transformers 5.17 or later.\nUse another `python`, or backend=hf.")
         from harness.backends.fused.preparing import check
 
         check(self, cell, config)

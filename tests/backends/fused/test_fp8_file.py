@@ -11,14 +11,8 @@ from harness.backends.fused import Fused, preparing
 from harness.config import Cell, Model
 from harness.errors import BadInput
 from harness.worker import loading
-from tests.backends.fused.tiny import (
-    forced_logits,
-    make_request,
-    plain_logits,
-    relative_error,
-    tiny_cell,
-    tiny_world,
-)
+from tests.backends.fused.logits import forced_logits, plain_logits, relative_error
+from tests.backends.fused.tiny import make_request, tiny_cell, tiny_world
 
 VERSION_1 = Path(__file__).parents[2] / "fixtures" / "v1" / "fp8.safetensors"
 VERSION_1_CELL = tiny_cell("qwen2", "float32", hidden_size=32, intermediate_size=48, vocab_size=203)

@@ -15,8 +15,9 @@ from harness.backends.fused.cpu import machine
 from harness.backends.fused.cpu.tiles import Tiles
 from harness.backends.fused.instructions import kernels_for
 from tests.backends.fused.cases import CASES, Attention, Product
-from tests.backends.fused.tiny import relative_error
-from tests.backends.fused.without_gpu import compile_for, run_interpreted
+from tests.backends.fused.logits import plain_logits, relative_error
+from tests.backends.fused.tiny import make_request, tiny_cell, tiny_model
+from tests.backends.fused.without_gpu import compile_for, interpreted_logits, run_interpreted
 
 CPU = torch.device("cpu")
 HOPPER, AMPERE = (90, 132, 232_448), (86, 84, 101_376)  # capability, processors, shared bytes
@@ -34,7 +35,7 @@ def interpreter():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         with patch.dict(os.environ, TRITON_INTERPRET="1"):
             pool.submit(int).result()
-        yield lambda *arguments: torch.from_numpy(pool.submit(run_interpreted, *arguments).result())
+        yield lambda *call: torch.from_numpy(pool.submit(*call).result())
 
 
 @pytest.mark.parametrize("case", CASES, ids=repr)
@@ -45,12 +46,18 @@ def test_cpu_kernels_match_pytorch(case):
 @pytest.mark.parametrize("case", CASES, ids=repr)
 def test_triton_kernels_match_pytorch(interpreter, case):
     limit = 1e-3 if getattr(case, "fp8_cache", False) else tolerance(case)  # its products are in float16
-    assert relative_error(interpreter(case, torch.float32), case.expected(torch.float32)) < limit
+    assert relative_error(interpreter(run_interpreted, case, torch.float32), case.expected(torch.float32)) < limit
 
 
 @pytest.mark.parametrize("case", [Product("int4", 7, norm=True, gate="silu"), Attention((20, 9), group=2)], ids=repr)
 def test_triton_kernels_match_pytorch_in_16_bits(interpreter, case):
-    assert relative_error(interpreter(case, torch.float16), case.expected(torch.float16)) < 2e-3
+    assert relative_error(interpreter(run_interpreted, case, torch.float16), case.expected(torch.float16)) < 2e-3
+
+
+def test_a_whole_model_on_the_triton_kernels_gives_transformers_logits(interpreter):
+    cell, request = tiny_cell("qwen3"), make_request([16, 3], 3)
+    found = interpreter(interpreted_logits, cell, request)
+    assert relative_error(found, plain_logits(tiny_model(cell), request)) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -6,16 +6,8 @@ import torch
 from harness.backends.engine import TransformersEngine
 from harness.backends.fused.instructions import kernels_for
 from tests.backends.fused.cases import CASES, Attention, Product
-from tests.backends.fused.tiny import (
-    SHAPES,
-    forced_logits,
-    make_request,
-    plain_logits,
-    relative_error,
-    tiny_cell,
-    tiny_engine,
-    tiny_model,
-)
+from tests.backends.fused.logits import forced_logits, plain_logits, relative_error
+from tests.backends.fused.tiny import SHAPES, make_request, tiny_cell, tiny_engine, tiny_model
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

@@ -13,17 +13,8 @@ from harness.config import Cell, Fidelity, Model
 from harness.errors import BadInput
 from harness.texts import builtin
 from harness.worker.configs import load_config, load_tokenizer
-from tests.backends.fused.tiny import (
-    ALL_OFF,
-    VOCABULARY,
-    forced_logits,
-    make_request,
-    plain_logits,
-    relative_error,
-    tiny_cell,
-    tiny_engine,
-    tiny_model,
-)
+from tests.backends.fused.logits import forced_logits, plain_logits, relative_error
+from tests.backends.fused.tiny import ALL_OFF, VOCABULARY, make_request, tiny_cell, tiny_engine, tiny_model
 
 
 def normal(*shape):

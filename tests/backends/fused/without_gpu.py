@@ -5,6 +5,9 @@ from unittest.mock import patch
 
 import torch
 
+from tests.backends.fused.logits import forced_logits
+from tests.backends.fused.tiny import tiny_engine
+
 
 def triton_kernels(*gpu):
     from harness.backends.fused.gpu.kernels import TritonKernels
@@ -16,6 +19,10 @@ def triton_kernels(*gpu):
 def run_interpreted(case, dtype):
     """In a process that was started with TRITON_INTERPRET=1."""
     return case.run(triton_kernels(0, 8, 2**18), dtype).numpy()
+
+
+def interpreted_logits(cell, request):
+    return forced_logits(tiny_engine(cell, triton_kernels(0, 8, 2**18)), request).numpy()
 
 
 def compile_for(gpu, case, dtype):

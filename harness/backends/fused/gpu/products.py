@@ -125,7 +125,8 @@ def matmul(
             if x.dtype == tl.uint8:
                 sums = tl.dot(widen(w), widen(x), sums)
             elif x.dtype == tl.float8e4nv:
-                sums = tl.dot(w, x, sums)
+                # Hopper sums FP8 products in about 14 bits, so each turn's sum is moved to float32.
+                sums = tl.dot(w, x, sums, max_num_imprecise_acc=DEPTH)
             else:
                 sums = tl.dot(w.to(x.dtype), x, sums, input_precision="ieee")
     release_next(OVERLAP and not EARLY)

@@ -1,4 +1,4 @@
-"""How each kernel's work is cut up. The rules come from `benchmarks/fused_tilings.py` on Hopper GPUs.
+"""How each kernel's work is cut up. `benchmarks/fused_tilings.py` times the alternatives to these rules.
 
 There is no search at start-up, so the first result comes soon and every run uses the same kernels.
 """
@@ -44,8 +44,9 @@ def tile_product(gpu: Gpu, rows: int, outputs: int, inputs: int, weight_bits: in
         return ProductTiling(16 if rows <= 16 else 64, 32, 128 if weight_bits == 4 else 32, stages=2)
     depth = 64 if input_bits == 16 and weight_bits > 4 else 128
     if rows > 128:
-        fills_the_gpu = rows * outputs >= 256 * 128 * gpu.processors and weight_bits > 4
-        tiling = ProductTiling(256 if fills_the_gpu else 128, 128, depth, warps=8, stages=3)
+        # The largest tile leaves no registers for INT4's unpacking, or for FP8's second sum.
+        large = rows * outputs >= 256 * 128 * gpu.processors and depth == 64
+        tiling = ProductTiling(256 if large else 128, 128, depth, warps=8, stages=3)
     else:
         # Each block of outputs reads all the inputs again, so more rows call for wider blocks.
         width, depth = (128, depth) if rows > 32 else (64, 2 * depth)
