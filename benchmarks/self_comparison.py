@@ -50,7 +50,7 @@ def judge(table, rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=10, help="for the planted slowdown")
+    parser.add_argument("--rounds", type=int, default=30, help="for the planted slowdown")
     parser.add_argument("--table", type=Path, help="keep the rows here, and go on from those that it holds")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

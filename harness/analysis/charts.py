@@ -97,6 +97,7 @@ def _throughput(pools: list[Pool], name: Naming) -> Figure | None:
             "name": word,
             "x": [speed(pool) for pool in some],
             "y": [pools.index(pool) for pool in some],
+            "width": 0.8,  # otherwise each colour's bars fill the space between them
             "error_x": {"array": [speed(p) * (p.spread("tokens_per_s") or 0) for p in some], "thickness": 1.2},
             "marker": {"color": COLOURS[word]},
             "hoverinfo": "x+name",
