@@ -3,10 +3,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import harness
 from harness import table
+from harness.cli.main import main
 from harness.errors import BadInput
 from harness.schema import SCHEMA
 from harness.table import TableWriter, read_table
+from tests.conftest import ROOT
 
 
 def fill(folder, run_id, count):
@@ -54,3 +57,11 @@ def test_missing_empty_and_foreign_tables_say_which_they_are(tmp_path):
     pq.write_table(pa.table({"price": [1]}), tmp_path / "sales.parquet")
     with pytest.raises(BadInput, match="not one that harness wrote"):
         read_table(tmp_path)
+
+
+def test_a_table_of_the_first_release_opens_whole(capsys):
+    stored = ROOT / "tests" / "fixtures" / "v1" / "table"
+    raw, rows = pd.read_parquet(stored), harness.load(stored)
+    assert len(rows) == 8 and set(rows["backend"]) == {"hf", "deepspeed", "bigdl", "ipex"}
+    pd.testing.assert_frame_equal(rows[raw.columns], raw)
+    assert main(["show", str(stored)]) == 0 and "degraded" in capsys.readouterr().out
