@@ -172,7 +172,7 @@ class Walk:
         errors = []
         for path in self._activations(call, side) if partner else ():
             key, other = call.key(path), _counterpart(call, partner or call, side, path)
-            if not other or self.reference.tensors.shape(key) != self.subject.tensors.shape(other):
+            if not other or not _same_layout(self.reference.tensors.shape(key), self.subject.tensors.shape(other)):
                 continue
             if not self._is_shard(call, key, other):
                 chunks = zip(self.reference.chunks(key), self.subject.chunks(other), strict=True)
@@ -198,6 +198,14 @@ class Walk:
         if not self._activations(call, "outputs"):
             return "no floating-point output"
         return "sharded differently" if self._others else "outputs of different shapes"
+
+
+def _same_layout(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Some engines merge the batch and position dimensions, which leaves the rows in the same order."""
+    return first == second or any(
+        len(apart) == 3 and merged in ((apart[0] * apart[1], apart[2]), (1, apart[0] * apart[1], apart[2]))
+        for apart, merged in ((first, second), (second, first))
+    )
 
 
 def _carried(error: Error) -> float:

@@ -88,7 +88,7 @@ class RankFile:
             return real.view(batch, length, *[1] * (len(leading) - 2)).expand(leading).flatten()
         if len(leading) == 3 and (leading[0], leading[2]) == (batch, length):  # heads come before positions
             return real[:, None].expand(leading).flatten()
-        return real.flatten() if leading == (batch * length,) else None
+        return real.flatten() if leading in ((batch * length,), (1, batch * length)) else None
 
 
 def open_capture(path: Path) -> list[RankFile]:

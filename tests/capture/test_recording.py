@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from harness.capture.recording import check
@@ -80,6 +80,18 @@ def test_an_offloaded_capture_equals_one_in_memory(captured, tiny):
     assert metadata_of(offloaded)["weights"]["lm_head.weight"] == "weights/model.embed_tokens.weight"
 
 
+def test_an_fp8_checkpoint_is_captured_with_its_dequantised_weights(captured, tiny, tmp_path):
+    model, name = shutil.copytree(tiny(), tmp_path / "fp8"), "model.layers.0.mlp.up_proj.weight"
+    weights, scale = load_file(model / "model.safetensors"), torch.tensor([2.0**-9])
+    codes = (weights[name] / scale).to(torch.float8_e4m3fn)
+    save_file(weights | {name: codes, f"{name}_scale": scale}, model / "model.safetensors", {"format": "pt"})
+    config = json.loads((model / "config.json").read_text()) | {"quantization_config": {"quant_method": "fp8"}}
+    (model / "config.json").write_text(json.dumps(config))
+    (folder,) = captured("dtype=float64", model=model)
+    assert_identical(tensors_of(folder)[f"weights/{name}"], codes.double() * scale)
+    assert diff(captured()[0], folder)["first_divergence"] == name.removesuffix(".weight")
+
+
 def test_captures_compare_across_backends_and_ranks(captured):
     (plain,), (sharded,), (quantized,) = captured(), captured("backend=deepspeed", "ranks=2"), captured("backend=bigdl")
     result = diff(sharded, plain)
@@ -89,6 +101,13 @@ def test_captures_compare_across_backends_and_ranks(captured):
     assert modules["model.layers.1.mlp.down_proj"]["relative"] < 1e-5
     assert all(record["comparable"] for record in diff(sharded, sharded)["modules"])
     assert diff(quantized, plain)["first_divergence"] == "model.layers.0.self_attn.q_proj"
+
+
+def test_a_backend_that_merges_batch_and_positions_is_still_comparable(captured):
+    (plain,), (fused,) = (captured(f"backend={name}", "workload.batch_size=2") for name in ("hf", "fused-paged"))
+    result = diff(plain, fused)
+    assert result["first_divergence"] is None
+    assert next(r["relative"] for r in result["modules"] if r["module"] == "model.layers.1.mlp.down_proj") < 1e-5
 
 
 class Awkward(torch.nn.Module):
