@@ -15,7 +15,10 @@ sweep() {
 few=(workload.new_tokens=8 measure.warmup=1 measure.repeats=3 fidelity.enabled=false)
 for part in "$@"; do
     case $part in
-    integers) sweep backend=bigdl,llama-cpp-q4_0,fused-int4,llama-cpp-q8_0,fused-int8 dtype=bf16 workload.new_tokens=64 ;;
+    integers)
+        sweep backend=bigdl,llama-cpp-q4_0,fused-int4,llama-cpp-q8_0,fused-int8 dtype=bf16 workload.new_tokens=64 \
+            measure.rounds=3
+        ;;
     floats) sweep backend=ipex,fused dtype=fp32,bf16 workload.new_tokens=64 ;;
     ladder) sweep +experiment=ladder dtype=fp32 measure.repeats=3 ;;
     batch) sweep backend=hf-compiled,fused model=qwen3-0.6b model.weights=random workload.batch_size=8 "${few[@]}" ;;
