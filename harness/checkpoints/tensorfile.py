@@ -7,7 +7,6 @@ import os
 import shutil
 import struct
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -68,7 +67,6 @@ class TensorWriter:
         self._room = _aligned(header_bytes)
         self._entries: dict[str, dict] = {}
         self._size = 0
-        self._threads = ThreadPoolExecutor(2)
         self._file = self._draft.open("w+b")
         self._file.seek(_LENGTH.size + self._room)
 
@@ -76,7 +74,6 @@ class TensorWriter:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._threads.shutdown()
         self._draft.unlink(missing_ok=True)
         self._file.close()
 
@@ -85,10 +82,8 @@ class TensorWriter:
             raise KeyError(f"{name} is already in {self.path}")
         data = raw_bytes(tensor)
         if len(data) >= _LARGE_BYTES:
-            self._write_halves(data)
-        else:
-            self._file.write(data)
-        start, self._size = self._size, self._size + len(data)
+            self._prepare_for(data)
+        start, self._size = self._size, self._size + self._file.write(data)
         self._entries[name] = {
             "dtype": DTYPE_CODES[tensor.dtype],
             "shape": list(tensor.shape),
@@ -108,19 +103,11 @@ class TensorWriter:
         self._file.close()
         self._draft.replace(self.path)
 
-    def _write_halves(self, data: memoryview) -> None:
-        """Filling the page cache is the slow part, and two threads can share it."""
-        start, half = self._file.tell(), len(data) // 2
+    def _prepare_for(self, data: memoryview) -> None:
+        """A write is three times faster if it meets no unmapped page in its source, and no block to allocate."""
+        np.frombuffer(data, np.uint8)[:: mmap.PAGESIZE].max()
         with suppress(AttributeError, OSError):  # not every system has it, and a full disk fails the write anyway
-            os.posix_fallocate(self._file.fileno(), start, len(data))
-        list(self._threads.map(self._write_at, (start, start + half), (data[:half], data[half:])))
-        self._file.seek(start + len(data))
-
-    def _write_at(self, offset: int, data: memoryview) -> None:
-        np.frombuffer(data, np.uint8)[:: mmap.PAGESIZE].max()  # a write that meets unmapped pages is three times slower
-        while data:
-            written = os.pwrite(self._file.fileno(), data, offset)
-            offset, data = offset + written, data[written:]
+            os.posix_fallocate(self._file.fileno(), self._file.tell(), len(data))
 
     def _make_room(self, room: int) -> None:
         self._draft.unlink()  # it stays readable while it is open
