@@ -40,14 +40,9 @@ scenario:
   duration: 0
   input_shapes: {{batch_size: 1, sequence_length: 16}}
   generate_kwargs: {{max_new_tokens: 16, min_new_tokens: 16}}
-hydra:
-  mode: MULTIRUN
-  sweeper:
-    params:
-      backend.torch_dtype: float32,bfloat16
-      scenario.input_shapes.batch_size: 1,4
-      scenario.input_shapes.sequence_length: 16,128
 """
+PEER_SWEEP = ["backend.torch_dtype=float32,bfloat16", "scenario.input_shapes.batch_size=1,4"]
+PEER_SWEEP += ["scenario.input_shapes.sequence_length=16,128", "hydra.job.chdir=true"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -66,7 +61,10 @@ if __name__ == "__main__":
         targets.at_most("harness ÷ bare script", ours / bare, 1.15, "x")
         if arguments.peer:
             (Path(folder) / "sweep.yaml").write_text(PEER)
-            peer = wall_s(arguments.peer, "--config-dir", folder, "--config-name", "sweep", cwd=folder)
+            peer = wall_s(
+                arguments.peer, "--config-dir", folder, "--config-name", "sweep", "-m", *PEER_SWEEP, cwd=folder
+            )
+            assert len(list(Path(folder).rglob("benchmark_report.json"))) == 8, "the peer did not run every cell"
             print(f"optimum-benchmark: {peer:.1f} s")
             targets.at_least("optimum-benchmark ÷ harness", peer / ours, 3.5, "x")
     targets.exit()

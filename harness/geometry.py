@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class Geometry:
     parameters: int
     linear_parameters: int
+    tied_parameters: int  # of a head that shares the embedding's. It counts as linear, and once in `parameters`.
     vocabulary: int
     window: int | None  # the longest sequence, and the config key that says so
     window_key: str

@@ -31,7 +31,7 @@ class Pipeline:
     """Loads once, then answers `{"inputs": ..., "parameters": {...}}` as transformers' text-generation pipeline does.
 
     Prompts run `workload.batch_size` at a time. `workload.new_tokens` and `workload.generate` are the defaults for
-    `parameters`, and sequences stop at an end token.
+    `parameters`, though a request that tunes sampling must set `do_sample` too. Sequences stop at an end token.
     """
 
     def __init__(self, *overrides: str, config_dir: str | Path | None = None) -> None:
@@ -46,6 +46,7 @@ class Pipeline:
             torch.set_num_threads(cell.threads)
         self._world = World(torch.device("cuda", 0) if cell.device == "cuda" else torch.device("cpu"), _scratch(self))
         backend = build_backend(cell.backend)
+        backend.start(cell, self._world)
         with torch.no_grad():
             self._engine = backend.prepare(backend.load(cell, self._world), cell, self._world)
         self._turn = threading.Lock()  # a server may call from several threads, and an engine has one cache

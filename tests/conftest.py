@@ -60,9 +60,6 @@ def tiny(tmp_path_factory):
         config = AutoConfig.for_model(family, **(_SHAPE | _FAMILIES[family] | changes))
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
         _tokenizer().save_pretrained(folder)
-        # transformers 4, which IPEX needs, does not know the name that transformers 5 gives this class.
-        settings = folder / "tokenizer_config.json"
-        settings.write_text(settings.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))
         return folder
 
     return save

@@ -3,12 +3,17 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from functools import cache
+from importlib.resources import files
 from itertools import chain
 from typing import Any
 
+import yaml
+
 from harness.analysis.pooling import Pool
-from harness.config import WORK_KEYS, Cell, describe
+from harness.backends.base import build_backend
+from harness.config import WORK_KEYS, Cell, describe, flatten
 
 _DEFAULTS = {key: value for key, value, _ in describe(Cell())}
 # What a row says really ran, and the config key that asked for it. A failed row may have only the key.
@@ -90,10 +95,12 @@ class Names:
     def shared(self) -> str:
         """What all have in common, without the settings that are at their defaults."""
         pool = next((pool for pool in self.settings if pool.ok), next(iter(self.settings)))
+        changed = _changed_options(self.settings[pool])
         shown = {
             key: value
             for key, value in self.settings[pool].items()
-            if key not in self.varying and not key.startswith(_IMPLIED_BY_NAME) and value != as_text(_DEFAULTS.get(key))
+            if key not in self.varying
+            and (key in changed or (not key.startswith(_IMPLIED_BY_NAME) and value != as_text(_DEFAULTS.get(key))))
         }
         if shown.get("weights") == "pretrained":
             del shown["weights"]
@@ -102,10 +109,11 @@ class Names:
     def _find_varying(self) -> list[str]:
         everything = list(self.settings.values())
         measured = [settings for pool, settings in self.settings.items() if pool.ok]
+        changed = set().union(*map(_changed_options, everything))
         varying = []
         for key in dict.fromkeys(chain.from_iterable(everything)):
             # A backend's options differ from another backend's by nature. That says nothing new.
-            owner = key.partition(".")[0] if key.startswith(_IMPLIED_BY_NAME) else ""
+            owner = key.partition(".")[0] if key.startswith(_IMPLIED_BY_NAME) and key not in changed else ""
             known = measured if key in _KNOWN_ONLY_WHEN_RUN else everything
             seen = {(settings.get(owner), settings.get(key, "")) for settings in known}
             if len(seen) > len(dict(seen)):
@@ -129,6 +137,21 @@ class Names:
                     described = phrase({key: as_text(pool.environment.get(key)) or "none" for key in keys}, width=200)
                     text = self.environments.setdefault(described, str(len(self.environments) + 1))
                 self.settings[pool][column] = text
+
+
+@cache
+def _preset(name: str) -> dict[str, str]:
+    """The options of one of our backend presets. A user's own is unknown, and the table's code is never imported."""
+    for file in (files("harness.conf") / "backend").iterdir():
+        if file.name == f"{name}.yaml":
+            options = asdict(build_backend(yaml.safe_load(file.read_bytes())))
+            return {key: as_text(value) for key, value in flatten(options, "backend.").items()}
+    return {}
+
+
+def _changed_options(settings: Mapping[str, str]) -> set[str]:
+    """Those that the backend's name does not imply, so that `hf` with `backend.compile=true` never reads as `hf`."""
+    return {key for key, value in _preset(settings["backend"]).items() if settings.get(key, value) != value}
 
 
 def _settings(pool: Pool) -> dict[str, str]:

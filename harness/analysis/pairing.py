@@ -93,7 +93,7 @@ def _pair(
             used.add(partner)
             if pool.ok:
                 pairing.pairs.append((partner, pool))
-            else:
+            elif not _is_mended(pool, later):
                 pairing.newly_failing.append(pool)
         variants = {_variant(pool) for pool in later}
         shares_variants = not variants.isdisjoint(map(_variant, measured))
@@ -102,6 +102,16 @@ def _pair(
                 pairing.missing.append(pool)
             else:
                 pairing.passed_over.append(pool)
+
+
+def _is_mended(failed: Pool, pools: list[Pool]) -> bool:
+    """Whether each round that failed has been measured since, as `resume=true` does after a crash."""
+    alike = [pool for pool in pools if pool.ok and _variant(pool) == _variant(failed)]
+    since = [row for pool in alike for row in pool.rows if row["revision"] == failed.latest["revision"]]
+    return all(
+        any(new["round"] == row["round"] and new["started_at"] > row["started_at"] for new in since)
+        for row in failed.rows
+    )
 
 
 def _variant(pool: Pool) -> tuple[Any, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,12 @@ class BigDL(OnShards):
 
     quant: str = setting("sym_int4", f"The weight format: {', '.join(FORMATS)}.")
 
+    def start(self, cell: Cell, world: World) -> None:
+        super().start(cell, world)  # BigDL imports DeepSpeed even on one rank
+        level = logging.root.level
+        import_module("bigdl.llm.transformers.low_bit_linear")
+        logging.root.setLevel(level)  # importing BigDL sets it to INFO
+
     def validate(self) -> None:
         require_choice("backend.quant", self.quant, FORMATS)
 
@@ -40,22 +47,22 @@ class BigDL(OnShards):
     def prepare(self, model: PreTrainedModel, cell: Cell, world: World) -> Engine:
         from harness.backends.engine import TransformersEngine
         from harness.backends.facts import read_facts
+        from harness.worker.loading import own_parameters
 
         known = self.shard(model, cell, world)
         fraction = quantize(model, self.quant)
+        own_parameters(model)
         known["details"]["kernel_library"] = _loaded_library()
         return TransformersEngine(model, read_facts(model, quant=self.quant, quantized_fraction=fraction, **known))
 
 
 def quantize(model: PreTrainedModel, quant: str) -> float:
     """Convert every linear layer that BigDL can run. Returns their share of this rank's linear weights."""
-    level = logging.root.level
     from bigdl.llm import optimize_model
     from bigdl.llm.transformers.low_bit_linear import LowBitLinear
 
     from harness.backends.facts import converted_share, linear_sizes
 
-    logging.root.setLevel(level)  # importing BigDL sets it to INFO
     sizes = linear_sizes(model)
     # An odd width raises, and the empty layers of a rank with no KV head abort. BigDL skips by leaf name only.
     skipped = {

@@ -32,9 +32,9 @@ class DeepSpeed(Backend):
         check_shardable(cell)
 
     def start(self, cell: Cell, world: World) -> None:
-        if world.size > 1:
-            from harness.backends.sharding import connect
+        from harness.backends.sharding import connect
 
+        if world.size > 1:
             connect(world)
 
     def load(self, cell: Cell, world: World) -> PreTrainedModel:

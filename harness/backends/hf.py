@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -61,6 +62,10 @@ class HF(Backend):
                 reason = str(error).split(". ")[0]
                 raise Unsupported(f"backend.attention={self.attention} cannot run here: {reason}.") from error
 
+    def start(self, cell: Cell, world: World) -> None:
+        if self.quant:
+            import_module("bitsandbytes")
+
     def load(self, cell: Cell, world: World) -> PreTrainedModel:
         import torch
         from transformers import BitsAndBytesConfig
@@ -85,7 +90,9 @@ class HF(Backend):
         facts = read_facts(model, details={"attention": model.config._attn_implementation})
         if getattr(model, "hf_quantizer", None):
             from harness.backends.bitsandbytes import add_quantization
+            from harness.worker.loading import own_parameters
 
+            own_parameters(model)
             add_quantization(facts, model, cell)
         return TransformersEngine(model, facts, **(_compile_options(model, world) if self.compile else {}))
 
@@ -96,10 +103,15 @@ def _compile_options(model: PreTrainedModel, world: World) -> dict[str, Any]:
 
     compilable = getattr(model, "_can_compile_fullgraph", False) or getattr(model, "_supports_static_cache", False)
     places = set(getattr(model, "hf_device_map", {}).values())
-    if not compilable or "disk" in places or ("cpu" in places and len(places) > 1):
+    if (
+        not compilable
+        or getattr(model, "hf_quantizer", None)
+        or "disk" in places
+        or ("cpu" in places and len(places) > 1)
+    ):
         # transformers would run it uncompiled.
         raise Unsupported(
-            f"transformers cannot compile this {model.config.model_type} model as placed.\nUse backend=hf."
+            f"transformers cannot compile this {model.config.model_type} model as stored and placed.\nUse backend=hf."
         )
     if torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1":
         raise Unsupported("torch.compile is switched off.\nUnset TORCH_COMPILE_DISABLE and TORCHDYNAMO_DISABLE.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -70,14 +71,20 @@ class IPEX(OnShards):
             raise Unsupported(f"IPEX has no {cell.dtype} kernels for this CPU.\nUse dtype=float32.")
         super().check(cell, config)
 
+    def start(self, cell: Cell, world: World) -> None:
+        super().start(cell, world)
+        import_module("intel_extension_for_pytorch")
+
     def prepare(self, model: PreTrainedModel, cell: Cell, world: World) -> Engine:
         import intel_extension_for_pytorch as ipex
         import torch
 
         from harness.backends.engine import TransformersEngine
         from harness.backends.facts import read_facts
+        from harness.worker.loading import own_parameters
 
         known = self.shard(model, cell, world)
+        own_parameters(model)
         facts = read_facts(model, **known)  # now, since IPEX repacks the same weights out of sight
         model.config.architectures = [type(model).__name__]  # IPEX picks its layers by this
         model.config.use_cache = True

@@ -21,7 +21,7 @@ from harness.backends.facts import converted_share, linear_sizes
 from harness.config import Cell, digest
 from harness.errors import Unsupported
 from harness.folders import cache_folder
-from harness.worker.loading import cast_parameters, skeleton
+from harness.worker.loading import own_parameters, skeleton
 from harness.worker.world import World
 
 
@@ -46,7 +46,7 @@ def shard(model: PreTrainedModel, cell: Cell, world: World, keep_head_whole: boo
     details = {"all_reduce": _all_reduce_name(world, dtype)} if world.size > 1 else {}
     with _head_hidden(model, keep_head_whole), _casts_disabled(model):
         deepspeed.init_inference(model, tensor_parallel={"tp_size": world.size}, dtype=dtype)
-    cast_parameters(model.to(world.device), dtype)
+    own_parameters(model.to(world.device), dtype)
     fraction = converted_share(sizes, model, lambda module: isinstance(module, TensorParallel_Layer))
     if world.size > 1 and not fraction:
         raise Unsupported(f"DeepSpeed's AutoTP sharded no layer of this {model.config.model_type} model.")

@@ -17,6 +17,7 @@ from harness.planning.batching import Calls
 from harness.planning.files import Files
 from harness.planning.validation import has_own_prompts
 from harness.texts.prompts import Prompt
+from harness.worker.cores import openmp_binding
 from harness.worker.job import Job, Source, Step
 
 Ask = Callable[[Job], list[Any]]  # runs a job in a worker on this machine, and returns each step's result
@@ -32,6 +33,7 @@ class Planned:
     refusal: str | None = None  # why its backend cannot run it
     sources: list[Source] = field(default_factory=list)
     machine: dict[str, Any] = field(default_factory=dict)  # its device, as `describe_devices` gives it
+    setup: dict[str, Any] = field(default_factory=dict)  # joins the row's environment; a worker cannot see it
     passages: list[list[int]] = field(default_factory=list)
     continuation: list[int] = field(default_factory=list)
     reference: "Planned | None" = None
@@ -52,10 +54,17 @@ class Planned:
 def choose_python(cell: Cell) -> tuple[str, str | None]:
     """A cell's interpreter. If it has none, this one and the reason."""
     try:
-        chosen = cell.python or build_backend(cell.backend).interpreter() or sys.executable
+        own = None if cell.python else build_backend(cell.backend).interpreter()
     except Unsupported as error:
         return sys.executable, str(error)
-    return str(Path(shutil.which(Path(chosen).expanduser()) or chosen).absolute()), None
+    return own or reading_python(cell), None
+
+
+def reading_python(cell: Cell) -> str:
+    """The interpreter that reads a cell's config and tokenizer. A backend's own may be too old to."""
+    if cell.python is None:
+        return sys.executable
+    return str(Path(shutil.which(Path(cell.python).expanduser()) or cell.python).absolute())
 
 
 def place(plan: Planned, devices: dict[str, Any], local_ranks: int | None) -> None:
@@ -70,11 +79,13 @@ def place(plan: Planned, devices: dict[str, Any], local_ranks: int | None) -> No
     plan.machine = devices.get(cell.device, devices["cpu"])
     if cell.dtype == "auto":
         cell.dtype = "bfloat16" if plan.machine["bfloat16"] else "float32"
-    if plan.reference:
-        plan.reference.cell.device, plan.reference.machine = cell.device, plan.machine
     local_ranks, placed = local_ranks or cell.ranks or 1, cell.placement.device_map or cell.placement.max_memory
     if cell.device == "cuda" and local_ranks > (gpus := plan.machine["count"]):
         plan.refusal = plan.refusal or f"{local_ranks} ranks need a GPU each, and there are {gpus}.\nUse fewer."
+    variables = plan.machine["environment"]["variables"]
+    if local_ranks > 1 and (name := openmp_binding(variables)):
+        raise BadInput(f"{name} would put every rank on the same cores.\nUnset it: the harness binds ranks itself.")
+    plan.setup = {"usable_cores": plan.machine["usable_cores"], "local_ranks": local_ranks, "python": cell.python}
     if placed and (cell.ranks != 1 or not backend.placeable):
         plan.refusal = "placement spreads one process's transformers model.\nUse it with backend=hf and ranks=1."
 
@@ -89,10 +100,13 @@ class Planner:
 
     def plan(self, cells: list[Cell]) -> list[Planned]:
         plans = [self._outline(cell) for cell in cells]
-        pythons = dict.fromkeys(plan.python for plan in plans)
+        pythons = dict.fromkeys(python for plan in plans for python in (reading_python(plan.cell), plan.python))
         devices = {python: self._ask(Job([Step("devices", Cell())], python))[0] for python in pythons}
         for plan in plans:
             place(plan, devices[plan.python], self._local_ranks)
+            if plan.reference:
+                plan.reference.cell.device = device = plan.cell.device
+                plan.reference.machine = devices[plan.reference.python].get(device, plan.machine)
         references = [plan.reference for plan in plans if plan.reference]
         for plan, geometry in self._inspect(plans + references, "geometry", lambda cell: cell.model):
             plan.geometry = Geometry(**geometry)
@@ -119,7 +133,9 @@ class Planner:
                 tokenizer = None if model.shape and not model.tokenizer else model.tokenizer or model.name
                 model = Model(cell.fidelity.reference, tokenizer=tokenizer, trust_remote_code=model.trust_remote_code)
             plain = Cell(model=model, dtype="float32", ranks=1, seed=cell.seed, timeout_s=cell.timeout_s)
-            plan.reference = Planned(plain, Backend(), python, sources=self.files.find(model))
+            # Not the backend's own Python, whose mistakes it would share, unless that must draw the same weights.
+            plain.python = python if model.weights == "random" else reading_python(cell)
+            plan.reference = Planned(plain, Backend(), plain.python, sources=self.files.find(model))
         return plan
 
     def _add_calls(self, plans: list[Planned]) -> None:
@@ -185,7 +201,8 @@ class Planner:
         # And one for each revision, because a job maps a name to one folder.
         workers: dict[tuple[str, str, str | None], dict[str, list[Planned]]] = {}
         for plan in plans:
-            alike = workers.setdefault((plan.python, plan.cell.device, plan.cell.model.revision), {})
+            python = plan.python if question == "check_backend" else reading_python(plan.cell)
+            alike = workers.setdefault((python, plan.cell.device, plan.cell.model.revision), {})
             alike.setdefault(digest(plan.cell.model, depends_on(plan.cell)), []).append(plan)
         answers = []
         for (python, _, _), alike in workers.items():
@@ -194,9 +211,11 @@ class Planner:
             sources = {source.name: source for plan in firsts for source in plan.sources}
             replies = self._ask(Job(steps, python, list(sources.values()), self._import_paths))
             for group, reply in zip(alike.values(), replies, strict=True):
-                if "bad_input" in reply:
-                    raise BadInput(reply["bad_input"])
                 for plan in group:
+                    if "bad_input" in reply and python == reading_python(plan.cell):
+                        raise BadInput(reply["bad_input"])
+                    if "bad_input" in reply:
+                        reply["unsupported"] = f"In backend={plan.backend.name}'s environment: {reply['bad_input']}"
                     plan.refusal = plan.refusal or reply.get("unsupported")
                     answers.append((plan, reply.get("answer")))
         return answers

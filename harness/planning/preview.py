@@ -22,7 +22,7 @@ def cell_names(plans: list[Planned]) -> dict[int, str]:
             names = longer  # type: ignore[assignment]
             chosen.append(key)
     return {
-        id(plan): redact(" ".join(f"{key.removesuffix('.name')}={one.get(key)!s:.60}" for key in chosen))
+        id(plan): " ".join(f"{key.removesuffix('.name')}={redact(str(one.get(key))):.60}" for key in chosen)
         for plan, one in zip(plans, flat, strict=True)
     }
 
@@ -67,9 +67,9 @@ def _memory_bytes(plan: Planned) -> int:
     geometry, size = plan.geometry, DTYPE_BYTES[plan.cell.dtype]
     shards = (plan.cell.ranks or 1) if plan.backend.tensor_parallel else 1
     bits = re.search(r"\d+", plan.backend.quant or "")
-    linear = geometry.linear_parameters * (int(bits[0]) / 8 if bits else size)
-    # A tied head counts among the linear layers, but is stored only once unless it is changed.
-    rest = max(geometry.parameters - geometry.linear_parameters, 0) * size
+    linear = geometry.linear_parameters * ((int(bits[0]) + 0.5) / 8 if bits else size)  # scales add about half a bit
+    untied = geometry.tied_parameters if bits or shards > 1 else 0  # a head that is changed gets its own weights
+    rest = (geometry.parameters - geometry.linear_parameters + untied) * size
     cache = max(
         len(batch.ids) * geometry.cached_values(max(map(len, batch.ids)) + batch.new_tokens)
         for batch in plan.calls.batches

@@ -24,7 +24,9 @@ _RESUME_COLUMNS = [
     "revision",
     "environment",
     "reference",
+    "kl",
 ]
+_MACHINE = ("versions", "platform", "cpu", "cores", "usable_cores", "local_ranks", "gpu", "driver")
 _SET_BY_WORKERS = ("OMP_NUM_THREADS", "NCCL_SOCKET_IFNAME")
 
 
@@ -73,7 +75,9 @@ def already_measured(plans: list[Planned], table: Path) -> dict[tuple[int, int],
     if not table_files(table):
         return {}
     wanted = {
-        _identity(p.cell_id, redact(asdict(p.cell)), p.revision, p.machine["environment"], reference_name(p)): p
+        _identity(
+            p.cell_id, redact(asdict(p.cell)), p.revision, p.machine["environment"] | p.setup, reference_name(p)
+        ): p
         for p in plans
     }
     found = {}
@@ -83,7 +87,8 @@ def already_measured(plans: list[Planned], table: Path) -> dict[tuple[int, int],
         plan = wanted.get(_identity(row["cell_id"], config, row["revision"], environment, row["reference"]))
         # A crash may not happen again, and what was unsupported may have been set up since.
         settled = row["error_kind"] in (None, "fidelity") or (row["status"] == "unsupported" and plan and plan.refusal)
-        if plan and settled and row["round"] <= plan.cell.measure.rounds:
+        unscored = row["status"] == "ok" and row["reference"] and row["kl"] is None
+        if plan and settled and not unscored and row["round"] <= plan.cell.measure.rounds:
             found[id(plan), row["round"]] = (row["run_id"], row["cell_id"], row["round"])
     return found
 
@@ -102,6 +107,6 @@ def _identity(
     settings = {key: value for key, value in config.items() if key not in _STEERING}
     settings["measure"] = {**settings["measure"], "rounds": None}  # asking for more rounds adds to those there are
     # Not the host's name: a job that resumes on another node of the same kind should carry on.
-    machine = [environment.get(key) for key in ("versions", "platform", "cpu", "cores", "gpu", "driver")]
+    machine = [environment.get(key) for key in _MACHINE]
     variables = {key: value for key, value in environment["variables"].items() if key not in _SET_BY_WORKERS}
     return digest(cell_id, settings, revision, machine, redact(variables), *more)

@@ -27,6 +27,18 @@ def normalize(cell: Cell, runner_ranks: int | None) -> None:
         raise BadInput(f"ranks={cell.ranks} contradicts the runner, which started {runner_ranks}.\nLeave ranks out.")
     cell.ranks = (runner_ranks or 1) if cell.ranks is None else cell.ranks
     _check_counts(cell)
+    model, fidelity = cell.model, cell.fidelity
+    for path in (
+        cell.output,
+        cell.python,
+        cell.workload.file,
+        model.name,
+        model.tokenizer,
+        fidelity.file,
+        fidelity.reference,
+    ):
+        if path and os.path.expanduser(path).startswith("~"):  # noqa: PTH111 (Path's raises)
+            raise BadInput(f"{path} is in the home of a user who does not exist.")
     build_backend(cell.backend).validate()
     _normalize_workload(cell)
     _normalize_model(cell)

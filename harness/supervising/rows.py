@@ -43,7 +43,7 @@ def planned_row(plan: Planned) -> Row:
         "new_tokens": max(batch.new_tokens for batch in calls.batches),
         "reference": reference_name(plan),
         "config": asdict(cell),
-        "environment": environment,
+        "environment": environment | plan.setup,
     }
 
 
@@ -77,7 +77,7 @@ def measured_columns(plan: Planned, reports: list[Report]) -> Row:
         "prompt_lengths": plan.calls.lengths,
         "outputs": first["outputs"],
         "output_ids": first["output_ids"],
-        "environment": _environment(reports),
+        "environment": _environment(reports) | plan.setup,
     }
     return row | {"warnings": _doubts(plan, reports, passes, row)}
 
@@ -127,15 +127,24 @@ def _bandwidth_gb_s(plan: Planned, facts: list[dict[str, Any]], passes: list[lis
     return total / median(sum(sample.decode_s for sample in one) for one in passes) / 1e9
 
 
+def _competing_cores(local: list[Report]) -> float | None:
+    """What other processes used of one machine, if it is much of the whole or of the cores that our ranks had."""
+    longest = max(local, key=lambda report: report["wall_s"])
+    busy_s, own_s = dict(enumerate(longest["busy_s"])), sum(report["own_cpu_s"] for report in local)
+    for cpus in ({cpu for report in local for cpu in report["cores"] or busy_s}, busy_s.keys()):
+        others = (sum(busy_s.get(cpu, 0) for cpu in cpus) - own_s) / longest["wall_s"]
+        if longest["wall_s"] > 0.3 and others > max(0.25, 0.1 * len(cpus)):  # the kernel counts in ticks of 10 ms
+            return others
+    return None
+
+
 def _doubts(plan: Planned, reports: list[Report], passes: list[list[Sample]], row: Row) -> list[str]:
     doubts = list(dict.fromkeys(text for report in reports for text in report["facts"]["warnings"]))
     if change := drift(passes):
         doubts.append(f"samples were still drifting ({change:+.0%} from the first to the last): raise measure.warmup")
     for host in dict.fromkeys(map(_host, reports)):
         local = [report for report in reports if _host(report) == host]
-        wall_s, cores = max(report["wall_s"] for report in local), local[0]["environment"]["cores"] or 1
-        others = (max(report["machine_cpu_s"] for report in local) - sum(r["own_cpu_s"] for r in local)) / wall_s
-        if wall_s > 0.3 and others > max(0.25, 0.1 * cores):
+        if others := _competing_cores(local):
             doubts.append(f"the machine was busy: other processes used {others:.1f} cores during the samples")
         if local[0]["oversubscribed"]:
             doubts.append(f"more ranks or threads than cores: {len(local)} × {local[0]['threads']} had to share")

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from harness.config import Cell
 from harness.errors import Aborted, BadInput, Unsupported
 from harness.planning import schedule
-from harness.planning.plan import Planned, Planner, choose_python
+from harness.planning.plan import Planned, Planner, choose_python, reading_python
 from harness.planning.preview import preview, replica_notes
 from harness.planning.validation import check_output, normalize
 from harness.redaction import redact
@@ -109,7 +109,7 @@ def lead(sweep: Sweep, ranks: Ranks, launch: Launch | None) -> Outcome:
     table = Path(first.output).expanduser().absolute()
     cells = schedule.take_part(sweep.cells, first.part)
     pythons = list(dict.fromkeys(choose_python(cell)[0] for cell in cells))
-    for python in pythons:
+    for python in {*pythons, *map(reading_python, cells)}:
         ranks.local.warm(python)
     if cells and not first.dry_run:
         ranks.prepare(cells[0].ranks or 1, pythons[0])

@@ -1,6 +1,5 @@
 """What a worker can be asked to do. Each public function is one `Step.action`, and returns plain data."""
 
-import sys
 import time
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
@@ -15,6 +14,7 @@ from harness.config import Cell, digest
 from harness.errors import BadInput, Unsupported
 from harness.samples import Sample
 from harness.worker import scoring
+from harness.worker.cores import Binding
 from harness.worker.environment import describe_environment
 from harness.worker.inspection import Inspector, describe_devices
 from harness.worker.job import Batch
@@ -29,7 +29,7 @@ class Session:
     """What one worker's steps share."""
 
     world: World
-    cores: list[int] | None
+    binding: Binding
     load_s: float = 0.0
     inspectors: dict[str, Inspector] = field(default_factory=dict)
     scores: dict[int, dict[str, float]] = field(default_factory=dict)  # by batch size: nothing else differs
@@ -72,6 +72,8 @@ def inspect(session: Session, cell: Cell, question: str, **arguments: Any) -> di
         return {"unsupported": str(error)}
     except BadInput as error:
         return {"bad_input": str(error)}
+    except (OSError, ValueError, KeyError, TypeError, ImportError) as error:  # transformers' ways to reject a file
+        return {"bad_input": f"The model cannot be read: {type(error).__name__}: {' '.join(str(error).split()):.300}"}
 
 
 def reference(session: Session, cell: Cell, passages: list[list[int]], path: str) -> None:
@@ -92,7 +94,7 @@ def measure(session: Session, cell: Cell, batches: list[dict[str, Any]]) -> dict
 
     for _ in range(3):
         graphs, meters, start = counters["stats"]["unique_graphs"], Meters(world), time.perf_counter()
-        passes, output_ids = _time_passes(engine, requests, cell, world)
+        passes, output_ids = _time_passes(engine, requests, cell, world, meters)
         usage = meters.read()
         if not world.any(counters["stats"]["unique_graphs"] != graphs):
             break
@@ -110,8 +112,8 @@ def measure(session: Session, cell: Cell, batches: list[dict[str, Any]]) -> dict
         "load_s": session.load_s,
         "warmup_s": warmup_s,
         "threads": torch.get_num_threads(),
-        "cores": session.cores,
-        "oversubscribed": session.cores is None and sys.platform == "linux",
+        "cores": session.binding.cores,
+        "oversubscribed": session.binding.oversubscribed,
         "placement": {name: str(device) for name, device in device_map.items()} if device_map else None,
         "facts": asdict(engine.facts),
         "environment": describe_environment(world.device),
@@ -150,7 +152,7 @@ def capture(
 
 
 def _time_passes(
-    engine: Engine, requests: list[Request], cell: Cell, world: World
+    engine: Engine, requests: list[Request], cell: Cell, world: World, meters: Meters
 ) -> tuple[list[list[Sample]], list[list[int]]]:
     passes: list[list[Sample]] = []
     for _ in range(cell.measure.repeats):
@@ -161,6 +163,7 @@ def _time_passes(
             sample, sequences = timed(engine, request, world, cell.seed)
             passes[-1].append(sample)
             output_ids += sequences
+            meters.poll()
     return passes, output_ids
 
 

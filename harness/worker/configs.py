@@ -3,14 +3,18 @@
 from pathlib import Path
 from typing import Any
 
+import transformers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from harness.config import Model
 from harness.errors import BadInput, suggest
 
+IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
+
 # transformers 5 accepts these, but stores them under another name.
 _RENAMED_KEYS = {"rope_theta", "rope_scaling"}
+_PLAIN_ROPE = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}  # with GPT-NeoX's names
 _WINDOW_KEYS = ("max_position_embeddings", "max_seq_len", "n_positions", "seq_length")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "*.tiktoken")
 
@@ -36,7 +40,7 @@ def load_config(model: Model) -> PretrainedConfig:
             f"The model's config.json cannot be used: {str(error).strip().splitlines()[0]}\n"
             "Name a decoder-only transformers checkpoint that this version of transformers knows."
         ) from error
-    if not model.config:
+    if not model.config and not (IS_TRANSFORMERS_4 and "rope_parameters" in stored):
         return config
     known = {*stored, *config.to_dict(), *config.attribute_map, *_RENAMED_KEYS}
     for key, value in model.config.items():
@@ -47,9 +51,30 @@ def load_config(model: Model) -> PretrainedConfig:
         stored[key] = {**stored[key], **value} if merge else value
     try:
         # Built anew rather than patched, so that derived values such as head_dim follow.
-        return type(config).from_dict(stored)
+        return type(config).from_dict(_with_rope_as_read(stored, model.config))
     except Exception as error:  # each config class has its own errors
-        raise BadInput(f"model.config does not make a valid model: {' '.join(str(error).split())}") from error
+        raise BadInput(f"The config does not make a valid model: {' '.join(str(error).split())}") from error
+
+
+def _with_rope_as_read(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 saves RoPE's settings as `rope_parameters` and prefers those to an override of the older keys.
+    transformers 4 reads only the older keys, and would run with its defaults."""
+    rope = stored.get("rope_parameters")
+    if not rope:
+        return stored
+    if "rope_theta" not in rope:  # one set for each kind of layer
+        if IS_TRANSFORMERS_4 or _RENAMED_KEYS & overrides.keys():
+            raise ValueError("this checkpoint's RoPE differs by layer, so it needs transformers 5 and rope_parameters")
+        return stored
+    if "rope_scaling" in overrides:
+        rope = {key: rope[key] for key in _PLAIN_ROPE if key in rope} | (overrides["rope_scaling"] or {})
+    rope = rope | {key: overrides[key] for key in _PLAIN_ROPE if key in overrides}
+    rest = {key: value for key, value in stored.items() if key not in ("rope_parameters", *_RENAMED_KEYS)}
+    if not IS_TRANSFORMERS_4:
+        return rest | {"rope_parameters": rope}
+    scaling = {key: value for key, value in rope.items() if key not in _PLAIN_ROPE}
+    older = {name: rope[key] for key, neox_key in _PLAIN_ROPE.items() if key in rope for name in (key, neox_key)}
+    return rest | older | {"rope_scaling": None if scaling in ({}, {"rope_type": "default"}) else scaling}
 
 
 def require_decoder(config: PretrainedConfig) -> None:
@@ -77,6 +102,9 @@ def load_tokenizer(model: Model) -> PreTrainedTokenizerBase | None:
             return None
         raise BadInput(f"{source} has no tokenizer.\nName a hub id or folder that has it with model.tokenizer=.")
     revision = None if model.tokenizer else model.revision
+    settings = Path(source) / "tokenizer_config.json"
+    if IS_TRANSFORMERS_4 and settings.exists() and b'"TokenizersBackend"' in settings.read_bytes():
+        return transformers.PreTrainedTokenizerFast.from_pretrained(source)  # the class that transformers 5 renamed
     return AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=model.trust_remote_code)
 
 

@@ -18,6 +18,7 @@ from harness.errors import BadInput, Unsupported
 from harness.geometry import Geometry
 from harness.texts import builtin
 from harness.worker.configs import end_tokens, find_window, load_config, load_tokenizer, require_decoder
+from harness.worker.cores import cpu_quota, physical_cores
 from harness.worker.environment import describe_environment, has_native_bfloat16
 from harness.worker.loading import skeleton
 from harness.worker.placement import check_placement, is_placed
@@ -34,6 +35,7 @@ def describe_devices() -> dict[str, dict[str, Any]]:
         name: {
             "count": count,
             "memory_bytes": memory,
+            "usable_cores": min(len(physical_cores()), cpu_quota()),
             "bfloat16": has_native_bfloat16(torch.device(name)),
             "environment": describe_environment(torch.device(name)),
         }
@@ -70,11 +72,13 @@ class Inspector:
         kv_heads = 1 if getattr(text, "multi_query", False) else getattr(text, "num_key_value_heads", None) or heads
         stop_ids = end_tokens(self.cell.model, self.config, self.tokenizer)
         pad_ids = [getattr(self.tokenizer, "pad_token_id", None), *stop_ids, 0]
-        vocabulary = self.skeleton.get_input_embeddings().num_embeddings
+        embedding, head = self.skeleton.get_input_embeddings(), self.skeleton.get_output_embeddings()
+        vocabulary, tied = embedding.num_embeddings, getattr(head, "weight", None) is embedding.weight
         window_key, window = find_window(self.config) or ("", None)
         return Geometry(
             parameters=sum(parameter.numel() for parameter in self.skeleton.parameters()),
             linear_parameters=sum(linear_sizes(self.skeleton).values()),
+            tied_parameters=embedding.weight.numel() if tied else 0,
             vocabulary=vocabulary,
             window=window,
             window_key=window_key,
@@ -98,6 +102,7 @@ class Inspector:
             )
         if is_placed(cell) or cell.placement.no_split:
             check_placement(cell, self.skeleton)
+        self.tokenizer  # noqa: B018 (this interpreter will decode the outputs)
         backend.check(cell, self.config)
 
     def check_capture(self, cell: Cell, batch_size: int, prompt_length: int, folder: str) -> None:

@@ -4,21 +4,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from accelerate import init_empty_weights
 from safetensors import safe_open
 from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 
 from harness.config import Cell
 from harness.errors import BadInput
-from harness.worker.configs import hub_options, load_config, load_tokenizer
+from harness.worker.configs import IS_TRANSFORMERS_4, hub_options, load_config, load_tokenizer
 from harness.worker.placement import is_placed, placement_options
 from harness.worker.weights import dequantized_weights, random_weights, stage, stored_quantization
 from harness.worker.world import World
 
-__all__ = ["cast_parameters", "load_config", "load_mapped", "load_model", "load_tokenizer", "skeleton"]
+__all__ = ["load_config", "load_mapped", "load_model", "load_tokenizer", "own_parameters", "skeleton"]
 
-_DTYPE_KEYWORD = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
+_DTYPE_KEYWORD = "torch_dtype" if IS_TRANSFORMERS_4 else "dtype"
 _STORED_DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
@@ -49,7 +48,7 @@ def load_model(cell: Cell, world: World, **options: Any) -> PreTrainedModel:
 
 
 def load_mapped(cell: Cell, world: World) -> PreTrainedModel:
-    """The model with its parameters mapped from their files, as stored. Shard it, then call `cast_parameters`.
+    """The model with its parameters mapped from their files, as stored. Shard it, then call `own_parameters`.
 
     Casting first would give every rank a private copy of the whole model.
     """
@@ -59,11 +58,15 @@ def load_mapped(cell: Cell, world: World) -> PreTrainedModel:
     return _adopt(skeleton(cell), stored.state_dict())
 
 
-def cast_parameters(model: torch.nn.Module, dtype: torch.dtype) -> None:
-    """Unlike `model.to`, this leaves buffers alone: rounding RoPE's frequencies spoils long sequences."""
+def own_parameters(model: torch.nn.Module, dtype: torch.dtype | None = None) -> None:
+    """Copy the parameters off the checkpoint's mapping, once most have been replaced by shards or quantised ones.
+
+    A single norm left there would keep the whole file in the process's memory. Unlike `model.to`, a cast leaves
+    buffers alone: rounding RoPE's frequencies spoils long sequences.
+    """
     for parameter in model.parameters():
         if parameter.is_floating_point():
-            parameter.data = parameter.data.to(dtype)
+            parameter.data = parameter.data.to(dtype or parameter.dtype, copy=parameter.is_cpu)
 
 
 def _adopt(model: PreTrainedModel, weights: dict[str, torch.Tensor]) -> PreTrainedModel:

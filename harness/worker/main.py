@@ -56,9 +56,9 @@ def _start(first: Step, seat: Seat, order: Message, events: Channel) -> actions.
         from harness.capture.recording import make_reproducible
 
         make_reproducible(cell.seed)
-    threads, cores = bind(seat, cell.threads)
-    os.environ["OMP_NUM_THREADS"] = str(threads)  # for libraries that bring their own OpenMP
-    torch.set_num_threads(threads)
+    binding = bind(seat, cell.threads)
+    os.environ["OMP_NUM_THREADS"] = str(binding.threads)  # for libraries that bring their own OpenMP
+    torch.set_num_threads(binding.threads)
     torch.manual_seed(cell.seed)
     on_gpu = cell.device == "cuda" and first.action != "inspect"  # inspecting needs no device, and there may be none
     device = torch.device("cuda", seat.local_rank) if on_gpu else torch.device("cpu")
@@ -69,7 +69,7 @@ def _start(first: Step, seat: Seat, order: Message, events: Channel) -> actions.
     if seat.size > 1:
         _meet(seat, scratch, order, device)
     world = World(device, scratch, seat.rank, seat.size, seat.local_rank, seat.local_size, _Reporter(events).phase)
-    return actions.Session(world, cores)
+    return actions.Session(world, binding)
 
 
 def _meet(seat: Seat, scratch: Path, order: Message, device: torch.device) -> None:

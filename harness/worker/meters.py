@@ -15,6 +15,7 @@ from harness.worker.environment import nvml
 from harness.worker.world import World
 
 RAPL = Path("/sys/class/powercap")
+MOST_WATTS = 500  # of one CPU package
 SHORTEST_ENERGY_S = 1.0  # counters move about ten times a second
 
 
@@ -44,16 +45,29 @@ class Meters:
         on_gpu = world.device.type == "cuda"
         self._gpus = [i for i in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(i)] if on_gpu else []
         self._peak_was_reset = self._reset_peak()
-        self._energy = self._energy_counters()
-        self._started = (time.perf_counter(), time.process_time(), _machine_cpu_s())
+        self._counters = self._energy_counters()
+        self._joules = 0.0 if self._counters else None
+        self._started = self._polled = time.perf_counter()
+        self._own_cpu_s, self._busy_s = time.process_time(), _busy_s()
+
+    def poll(self, every_s: float = 10) -> None:
+        """Add up the energy so far. RAPL's counters wrap every few minutes, so call this between samples."""
+        elapsed = time.perf_counter() - self._polled
+        if self._joules is None or elapsed < every_s:
+            return
+        counters = self._energy_counters()
+        if len(counters) != len(self._counters) or any(elapsed * MOST_WATTS > wrap for _, wrap in counters):
+            self._joules = None  # a whole wrap may have gone unseen
+            return
+        self._joules += sum((new - old) % wrap for (old, wrap), (new, _) in zip(self._counters, counters, strict=True))
+        self._counters, self._polled = counters, self._polled + elapsed
 
     def read(self) -> dict[str, Any]:
-        now = (time.perf_counter(), time.process_time(), _machine_cpu_s())
-        wall_s, own_cpu_s, machine_cpu_s = (end - start for start, end in zip(self._started, now, strict=True))
+        wall_s = time.perf_counter() - self._started
         return {
             "wall_s": wall_s,
-            "own_cpu_s": own_cpu_s,
-            "machine_cpu_s": machine_cpu_s,
+            "own_cpu_s": time.process_time() - self._own_cpu_s,
+            "busy_s": [end - start for start, end in zip(self._busy_s, _busy_s(), strict=False)],
             "energy_j": self._energy_j() if wall_s >= SHORTEST_ENERGY_S else None,
             "peak_memory_bytes": self._peak_bytes(),
             "gpu_is_shared": self._gpu_is_shared(),
@@ -88,12 +102,12 @@ class Meters:
             return []
 
     def _energy_j(self) -> float | None:
-        counters = self._energy_counters()
-        if not counters or len(counters) != len(self._energy):
+        self.poll(every_s=0)
+        if not self._joules:
             return None
         if not self._gpus and self._world.local_rank > 0:
             return 0.0  # this machine's first rank reports the CPUs that they all share
-        return sum((end - start) % wrap for (start, wrap), (end, _) in zip(self._energy, counters, strict=True)) or None
+        return self._joules
 
     def _gpu_is_shared(self) -> bool:
         with suppress(Exception):
@@ -105,7 +119,8 @@ class Meters:
         return [nvml().nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(i).uuid}") for i in self._gpus]
 
 
-def _machine_cpu_s() -> float:
-    """How long all of the machine's CPUs have been busy, or taken by the hypervisor."""
-    times = psutil.cpu_times()._asdict()
-    return sum(seconds for kind, seconds in times.items() if kind not in ("idle", "iowait", "guest", "guest_nice"))
+def _busy_s() -> list[float]:
+    """How long each of the machine's CPUs has been busy, or taken by the hypervisor."""
+    not_busy = ("idle", "iowait", "guest", "guest_nice")  # guests count as user time too
+    every_cpu = [times._asdict() for times in psutil.cpu_times(percpu=True)]
+    return [sum(seconds for kind, seconds in times.items() if kind not in not_busy) for times in every_cpu]

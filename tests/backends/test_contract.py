@@ -1,6 +1,7 @@
 """What every library backend promises, on real ranks."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -42,9 +43,10 @@ def test_a_real_model_shards_exactly(sweep):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_ipex_fuses_layers_and_gives_the_same_tokens(sweep, tiny, ipex, ranks):
-    row = sweep(f"model={tiny()}", "backend=ipex", f"ranks={ranks}", PROMPTS, "workload.batch_size=3").iloc[0]
+    model = tiny(rope_theta=50.0)  # saved in a form that transformers 4 would ignore
+    row = sweep(f"model={model}", "backend=ipex", f"ranks={ranks}", PROMPTS, "workload.batch_size=3").iloc[0]
     environment = json.loads(row["environment"])
-    assert plain.token_lists(row) == plain.greedy(tiny(), UNEQUAL, 8)
+    assert plain.token_lists(row) == plain.greedy(model, UNEQUAL, 8) != plain.greedy(tiny(), UNEQUAL, 8)
     assert row["kl"] < 1e-6  # on two ranks, only if its head is kept whole
     assert environment["backend"]["fused_layers"] == 2
     assert environment["versions"]["transformers"] == "4.51.3"
@@ -54,6 +56,14 @@ def test_ipex_fuses_layers_and_gives_the_same_tokens(sweep, tiny, ipex, ranks):
 def test_ipex_refuses_a_model_that_it_would_leave_as_it_is(sweep, tiny, ipex):
     row = sweep(f"model={tiny('gpt2')}", "backend=ipex", "fidelity.enabled=false").iloc[0]
     assert (row["status"], row["error"][:22]) == ("unsupported", "IPEX optimises nothing")
+
+
+def test_a_model_too_new_for_ipex_leaves_the_rest_of_the_sweep_alone(sweep, tiny, ipex, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "smollm3", "pad_token_id": 0}
+    (folder / "config.json").write_text(json.dumps(config))
+    rows = sweep(f"model={folder}", "backend=ipex,hf", "fidelity.enabled=false")
+    assert list(rows["status"]) == ["unsupported", "ok"] and "smollm3" in rows["error"][0]
 
 
 def test_compiled_transformers_never_compiles_in_a_sample(sweep, tiny):
@@ -80,6 +90,7 @@ def test_workers_are_lean_and_listen_on_loopback_alone(sweep, tiny):
     inside = json.loads(sweep(f"model={tiny()}", "backend=census", "ranks=2")["environment"][0])["backend"]
     assert set(inside["listening"]) == {"127.0.0.1"}
     assert inside["imported"] == inside["shared_memory"] == []
+    assert not inside["still_mapped"], "the whole checkpoint would count as this rank's memory"
 
 
 def test_deepspeed_takes_prompts_past_its_own_default_limit(sweep, tiny):

@@ -9,6 +9,7 @@ import yaml
 
 from harness.cli.main import main
 from harness.config import Cell, describe
+from harness.worker.cores import cpu_quota, physical_cores
 from tests.conftest import PLUGINS, QUICK
 
 HEAVY = "('torch', 'transformers', 'pandas', 'hydra')"
@@ -96,3 +97,10 @@ def test_doctor_says_what_loads_and_how_to_get_the_rest(cli, tmp_path):
     assert done.returncode == 0 and float(lines["cpu"].split()[-1]) > 0
     assert all(lines[name].endswith("loads") for name in ("hf", "deepspeed", "bigdl"))
     assert lines["ipex"].endswith("harness setup ipex")
+
+
+def test_openmps_own_binding_keeps_every_core_and_changed_options_are_shown(cli, tiny, tmp_path):
+    words = (f"model={tiny()}", f"output={tmp_path}", "backend.attention=eager", "fidelity.enabled=false", *QUICK)
+    done = cli(*words, env={"OMP_PROC_BIND": "close"})
+    assert pd.read_parquet(tmp_path)["threads"][0] == min(len(physical_cores()), cpu_quota())
+    assert "backend.attention=eager" in done.stdout

@@ -67,6 +67,13 @@ def test_a_prompt_stays_text(text, multirun):
     assert cell.workload.prompt == cell.label == text
 
 
+def test_names_that_look_like_numbers_stay_as_typed():
+    found = cells("model.revision=2.10", "output=2027_01", "label=1.10,1.20")
+    assert [(c.model.revision, c.output, c.label) for c in found] == [
+        ("2.10", "2027_01", tag) for tag in ("1.10", "1.20")
+    ]
+
+
 def test_hydras_quoting_still_makes_lists_and_sweeps_of_prompts():
     assert cells("workload.prompt=['a, b','${c}']")[0].workload.prompt == ["a, b", "${c}"]
     assert [cell.workload.prompt for cell in cells("workload.prompt='a b','${c}'")] == ["a b", "${c}"]
@@ -92,6 +99,8 @@ def test_hydras_quoting_still_makes_lists_and_sweeps_of_prompts():
         ("seed=range(0,1000000000000)", "10,000 cells"),
         ("python=/no/such/python", "not a program"),
         ("placement.max_memory.cpu=lots", "no size"),
+        ("seed=range(1,5,0)", "cannot be expanded"),
+        ("output=~no-such-user/table", "does not exist"),
         ("bigdl", "not an override"),
     ],
 )

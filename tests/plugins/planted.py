@@ -1,5 +1,6 @@
 """Backends with planted faults. Tests load them as a user would load their own, through --config-dir."""
 
+import gc
 import os
 import signal
 import time
@@ -121,12 +122,14 @@ class Census(DeepSpeed):
         files = [line.split() for line in Path("/proc/self/maps").read_text().splitlines() if "safetensors" in line]
         spans = [[int(end, 16) for end in line[0].split("-")] for line in files]
         engine = super().prepare(model, cell, world)
+        gc.collect()
         family = [psutil.Process(), *psutil.Process().parents()[:4]]
         engine.facts.details |= {
             "imported": [name for name in ("hydra", "omegaconf", "pandas", "pyarrow") if name in sys.modules],
             "listening": [c.laddr.ip for p in family for c in p.net_connections("inet") if c.status == "LISTEN"],
             "buffers": {name: str(buffer.dtype) for name, buffer in model.named_buffers()},
             "shared_memory": [path.name for path in Path("/dev/shm").glob(f"*{world.scratch.name}_{world.rank}")],
+            "still_mapped": "safetensors\n" in Path("/proc/self/maps").read_text(),
             "file_backed": all(any(low <= at < high for low, high in spans) for at in mapped),
         }
         return engine

@@ -130,6 +130,17 @@ def test_resume_measures_only_what_is_new_or_changed(sweep, tiny, tmp_path):
     assert [rows_added(), rows_added()] == [1, 0]
 
 
+def test_resume_measures_a_row_again_that_was_left_unscored(sweep, tiny, tmp_path):
+    unscorable = (
+        f"model={tiny()}",
+        f"output={tmp_path}",
+        "backend=faulty",
+        "backend.method=force",
+        "backend.fault=raise",
+    )
+    assert sweep(*unscorable)["run_id"][0] != sweep(*unscorable, "resume=true")["run_id"][0]
+
+
 def test_another_interpreters_library_version_is_measured_again(sweep, tiny, tmp_path):
     python, library = tmp_path / "python", tmp_path / "site" / "numba-0.1.dist-info"
     python.write_text(

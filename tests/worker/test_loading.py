@@ -68,3 +68,10 @@ def test_an_fp8_checkpoint_is_dequantised(sweep, tiny, tmp_path, scales):
 
     row = sweep(f"model={stored}", f"fidelity.reference={expected}", "dtype=float64").iloc[0]
     assert row["kl"] < 1e-6 and any("dequantised" in text for text in row["warnings"])
+
+
+def test_a_rope_override_takes_effect_however_the_checkpoint_spells_it(sweep, tiny):
+    row = sweep(f"model={tiny()}", "+model.config.rope_theta=50.0", f"fidelity.reference={tiny(rope_theta=50.0)}").iloc[
+        0
+    ]
+    assert row["kl"] < 1e-6

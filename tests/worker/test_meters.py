@@ -9,6 +9,7 @@ from harness.worker.world import World
 
 def test_energy_is_the_packages_counters_even_when_one_wraps(tmp_path, monkeypatch):
     monkeypatch.setattr(meters, "SHORTEST_ENERGY_S", 0)
+    monkeypatch.setattr(meters, "MOST_WATTS", 0)
 
     def set_counters(*joules):
         for index, (name, value) in enumerate(zip(("package-0", "package-1", "psys"), joules, strict=True)):
@@ -20,8 +21,10 @@ def test_energy_is_the_packages_counters_even_when_one_wraps(tmp_path, monkeypat
     assert meters.Meters(world, tmp_path).read()["energy_j"] is None
     set_counters(10, 95, 0)
     running = meters.Meters(world, tmp_path)
+    set_counters(90, 5, 90)
+    running.poll(every_s=0)
     set_counters(30, 5, 90)
-    assert running.read()["energy_j"] == pytest.approx(20 + 10)
+    assert running.read()["energy_j"] == pytest.approx(120 + 10)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset a process's peak")
