@@ -19,6 +19,7 @@ from harness.backends.fused.projections import Projection, merge_projections, pr
 from harness.backends.fused.steps import PagedSteps, Steps, StockSteps
 from harness.config import Cell, digest
 from harness.errors import Unsupported
+from harness.worker.loading import own_parameters
 from harness.worker.world import World
 
 
@@ -53,7 +54,7 @@ def prepare(options: Fused, model: PreTrainedModel, cell: Cell, world: World, ke
         for _, projection in projections(model):
             projection.use(kernels)
         if world.device.type == "cpu":
-            _release_checkpoint(model)
+            own_parameters(model)
 
     steps: Steps = StockSteps(model)
     if options.paged:
@@ -111,12 +112,6 @@ def _convert(options: Fused, model: PreTrainedModel, cell: Cell, world: World) -
     if options.save_fp8 and world.rank == 0:
         fp8_file.save(model, Path(options.save_fp8), _origin(cell, passages))
     return _calibration_id(passages) if passages else None
-
-
-def _release_checkpoint(model: PreTrainedModel) -> None:
-    """Parameters can be views of the mapped checkpoint, and would keep all of it in memory."""
-    for parameter in model.parameters():
-        parameter.data = parameter.data.clone()
 
 
 def _describe(options: Fused, model: PreTrainedModel, cell: Cell, kernels: Kernels, calibration: str | None) -> Facts:
