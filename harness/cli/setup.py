@@ -16,14 +16,15 @@ def main(argv: list[str]) -> int:
     parser.parse_args(argv)
     if (sys.platform, platform.machine()) != ("linux", "x86_64") or sys.version_info >= (3, 14):
         raise BadInput("IPEX 2.8 runs only on Linux x86-64, with Python up to 3.13.")
-    from filelock import FileLock
+    import fcntl
 
     from harness.backends.ipex import REQUIREMENTS, environment_folder, ready_marker
 
     folder = environment_folder()
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock"):
+        with folder.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
             if not ready_marker().exists():
                 print(f"Installing {' '.join(REQUIREMENTS)}", file=sys.stderr)
                 venv.create(folder, clear=True, symlinks=True, with_pip=True)

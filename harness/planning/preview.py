@@ -13,7 +13,8 @@ from harness.redaction import redact
 def cell_names(plans: list[Planned]) -> dict[int, str]:
     """A short name for each plan, by its id: the fewest settings that tell it from the others."""
     flat = [flatten(asdict(plan.lean) | {"workload": asdict(plan.cell.workload)}) for plan in plans]
-    keys = sorted({key for one in flat for key in one}, key=lambda key: (not key.endswith(".name"), key.count(".")))
+    every_key = dict.fromkeys(key for one in flat for key in one)
+    keys = sorted(every_key, key=lambda key: (not key.endswith(".name"), key.count(".")))
     names = [("",)] * len(plans)
     chosen = []
     for key in keys:

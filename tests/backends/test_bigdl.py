@@ -56,5 +56,6 @@ def test_layers_of_an_odd_width_stay_whole_and_the_row_says_so(sweep, tiny):
 
 
 def test_fused_projections_survive_sharding_then_quantising(sweep, tiny):
-    row = sweep(f"model={tiny('gpt_neox')}", "backend=bigdl", "backend.quant=sym_int8", "ranks=2").iloc[0]
+    sharded = ("backend=bigdl", "backend.quant=sym_int8", "ranks=2", "workload.batch_size=4")
+    row = sweep(f"model={tiny('gpt_neox')}", *sharded).iloc[0]
     assert row["kl"] < 0.01

@@ -12,7 +12,9 @@ from tests.conftest import SMOLLM
 
 UNEQUAL = ["The river", "A baker mixes flour with water and salt, and", "Why do bees dance?"]
 PROMPTS = f"workload.prompt={json.dumps(UNEQUAL)}"
-ALONE_AND_PADDED = (PROMPTS, "workload.batch_size=1,3")
+UNSCORED = "fidelity.enabled=false"
+ALONE_AND_PADDED = (PROMPTS, "workload.batch_size=1,3", UNSCORED)
+SCORED_AT_ONCE = "workload.batch_size=4"  # one call holds all the passages, and repeats the first prompt
 
 
 @pytest.mark.parametrize(
@@ -22,7 +24,6 @@ def test_float32_gives_the_tokens_of_plain_transformers(sweep, tiny, backend, ra
     rows = sweep(f"model={tiny()}", f"backend={backend}", f"ranks={ranks}", *ALONE_AND_PADDED)
     expected = plain.greedy(tiny(), UNEQUAL, 8)
     assert [plain.token_lists(row) for _, row in rows.iterrows()] == [expected, expected]
-    assert (rows["kl"] < 1e-6).all()
     parallel = "none" if ranks == 1 else "replica" if backend == "hf" else "tensor"
     assert rows[["status", "ranks", "parallel"]].values.tolist() == [["ok", ranks, parallel]] * 2
     assert list(rows["sharded_fraction"]) == [float(parallel == "tensor")] * 2
@@ -30,13 +31,13 @@ def test_float32_gives_the_tokens_of_plain_transformers(sweep, tiny, backend, ra
 
 @pytest.mark.parametrize("family", ["gemma", "gpt_neox", "mpt", "qwen2"])
 def test_other_families_shard_exactly(sweep, tiny, family):
-    row = sweep(f"model={tiny(family)}", "backend=deepspeed", "ranks=2", PROMPTS, "workload.batch_size=3").iloc[0]
-    assert plain.token_lists(row) == plain.greedy(tiny(family), UNEQUAL, 8)
+    row = sweep(f"model={tiny(family)}", "backend=deepspeed", "ranks=2", PROMPTS, SCORED_AT_ONCE).iloc[0]
+    assert plain.token_lists(row)[:3] == plain.greedy(tiny(family), UNEQUAL, 8)
     assert row["kl"] < 1e-6
 
 
 def test_a_real_model_shards_exactly(sweep):
-    row = sweep("backend=deepspeed", "ranks=2", PROMPTS, "workload.batch_size=4").iloc[0]
+    row = sweep("backend=deepspeed", "ranks=2", PROMPTS, SCORED_AT_ONCE).iloc[0]
     assert plain.token_lists(row)[:3] == plain.greedy(SMOLLM, UNEQUAL, 8)
     assert row["kl"] < 1e-6
 
@@ -44,9 +45,9 @@ def test_a_real_model_shards_exactly(sweep):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_ipex_fuses_layers_and_gives_the_same_tokens(sweep, tiny, ipex, ranks):
     model = tiny(rope_theta=50.0)  # saved in a form that transformers 4 would ignore
-    row = sweep(f"model={model}", "backend=ipex", f"ranks={ranks}", PROMPTS, "workload.batch_size=3").iloc[0]
+    row = sweep(f"model={model}", "backend=ipex", f"ranks={ranks}", PROMPTS, SCORED_AT_ONCE).iloc[0]
     environment = json.loads(row["environment"])
-    assert plain.token_lists(row) == plain.greedy(model, UNEQUAL, 8) != plain.greedy(tiny(), UNEQUAL, 8)
+    assert plain.token_lists(row)[:3] == plain.greedy(model, UNEQUAL, 8) != plain.greedy(tiny(), UNEQUAL, 8)
     assert row["kl"] < 1e-6  # on two ranks, only if its head is kept whole
     assert environment["backend"]["fused_layers"] == 2
     assert environment["versions"]["transformers"] == "4.51.3"
@@ -54,7 +55,7 @@ def test_ipex_fuses_layers_and_gives_the_same_tokens(sweep, tiny, ipex, ranks):
 
 
 def test_ipex_refuses_a_model_that_it_would_leave_as_it_is(sweep, tiny, ipex):
-    row = sweep(f"model={tiny('gpt2')}", "backend=ipex", "fidelity.enabled=false").iloc[0]
+    row = sweep(f"model={tiny('gpt2')}", "backend=ipex", UNSCORED).iloc[0]
     assert (row["status"], row["error"][:22]) == ("unsupported", "IPEX optimises nothing")
 
 
@@ -62,12 +63,12 @@ def test_a_model_too_new_for_ipex_leaves_the_rest_of_the_sweep_alone(sweep, tiny
     folder = shutil.copytree(tiny(), tmp_path / "model")
     config = json.loads((folder / "config.json").read_text()) | {"model_type": "smollm3", "pad_token_id": 0}
     (folder / "config.json").write_text(json.dumps(config))
-    rows = sweep(f"model={folder}", "backend=ipex,hf", "fidelity.enabled=false")
+    rows = sweep(f"model={folder}", "backend=ipex,hf", UNSCORED)
     assert list(rows["status"]) == ["unsupported", "ok"] and "smollm3" in rows["error"][0]
 
 
 def test_compiled_transformers_never_compiles_in_a_sample(sweep, tiny):
-    row = sweep(f"model={tiny()}", "backend=hf-compiled", "workload.prompt=The river", "fidelity.enabled=false").iloc[0]
+    row = sweep(f"model={tiny()}", "backend=hf-compiled", "workload.prompt=The river", UNSCORED).iloc[0]
     assert plain.token_lists(row) == plain.greedy(tiny(), ["The river"], 8)
     assert row["warmup_s"] > 0, "measure.warmup=0 must not put the compilation in the sample"
 
@@ -79,7 +80,7 @@ def test_the_attention_that_ran_is_recorded(sweep, tiny):
 
 
 def test_sharding_keeps_rope_in_float32_and_never_copies_the_whole_model(sweep, tiny):
-    row = sweep(f"model={tiny()}", "backend=census", "ranks=2", "dtype=bfloat16").iloc[0]
+    row = sweep(f"model={tiny()}", "backend=census", "ranks=2", "dtype=bfloat16", UNSCORED).iloc[0]
     inside = json.loads(row["environment"])["backend"]
     assert (row["dtype"], row["compute_dtype"]) == ("bfloat16", "bfloat16")
     assert set(inside["buffers"].values()) == {"torch.float32"}
@@ -87,7 +88,7 @@ def test_sharding_keeps_rope_in_float32_and_never_copies_the_whole_model(sweep, 
 
 
 def test_workers_are_lean_and_listen_on_loopback_alone(sweep, tiny):
-    inside = json.loads(sweep(f"model={tiny()}", "backend=census", "ranks=2")["environment"][0])["backend"]
+    inside = json.loads(sweep(f"model={tiny()}", "backend=census", "ranks=2", UNSCORED)["environment"][0])["backend"]
     assert set(inside["listening"]) == {"127.0.0.1"}
     assert inside["imported"] == inside["shared_memory"] == []
     assert not inside["still_mapped"], "the whole checkpoint would count as this rank's memory"
@@ -109,7 +110,12 @@ def test_what_deepspeed_cannot_run_says_why(sweep, tiny):
 
 def test_random_weights_are_one_model_on_every_backend_and_rank_count(sweep, tiny):
     rows = sweep(
-        f"model={tiny()}", "model.weights=random", "backend=hf,deepspeed", "ranks=1,2", "fidelity.enabled=true"
+        f"model={tiny()}",
+        "model.weights=random",
+        "backend=hf,deepspeed",
+        "ranks=1,2",
+        "fidelity.enabled=true",
+        SCORED_AT_ONCE,
     )
     assert len({str(plain.token_lists(row)) for _, row in rows.iterrows()}) == 1
     assert (rows["kl"] < 1e-6).all() and len(rows) == 4
@@ -117,7 +123,7 @@ def test_random_weights_are_one_model_on_every_backend_and_rank_count(sweep, tin
 
 def test_ranks_that_sample_stay_in_step(sweep, tiny):
     sampling = ("workload.generate.do_sample=true", "workload.stop_at_eos=true", "workload.new_tokens=40")
-    rows = sweep(f"model={tiny()}", "backend=deepspeed", "ranks=1,2", "seed=1,2", *sampling, "fidelity.enabled=false")
+    rows = sweep(f"model={tiny()}", "backend=deepspeed", "ranks=1,2", "seed=1,2", *sampling, UNSCORED)
     one_rank, other_seed, two_ranks, _ = (plain.token_lists(row) for _, row in rows.iterrows())
     assert one_rank == two_ranks != other_seed
     assert not any("disagree" in text for warnings in rows["warnings"] for text in warnings)
