@@ -31,7 +31,7 @@ class Pipeline:
     """Loads once, then answers `{"inputs": ..., "parameters": {...}}` as transformers' text-generation pipeline does.
 
     Prompts run `workload.batch_size` at a time. `workload.new_tokens` and `workload.generate` are the defaults for
-    `parameters`, though a request that tunes sampling must set `do_sample` too. Sequences stop at an end token.
+    `parameters`. Sequences stop at an end token.
     """
 
     def __init__(self, *overrides: str, config_dir: str | Path | None = None) -> None:

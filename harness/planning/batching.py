@@ -6,10 +6,8 @@ from itertools import cycle, groupby, islice
 from harness.config import Cell, digest
 from harness.errors import BadInput
 from harness.geometry import Geometry
-from harness.texts.prompts import Prompt, parse_inputs
+from harness.texts.prompts import Prompt, parse_inputs, settle_options
 from harness.worker.job import Batch
-
-DEFAULT_TOP_K = 50  # transformers' own default, spelt out so that every backend samples alike
 
 
 @dataclass
@@ -54,26 +52,25 @@ def check_vocabulary(sequences: list[list[int]], geometry: Geometry) -> None:
 def make_calls(
     cell: Cell, geometry: Geometry, prompts: list[Prompt], ids: list[list[int]], texts: list[str] | None
 ) -> Calls:
-    """Batches in the prompts' order. Prompts whose parameters differ never share one."""
+    """Batches in the prompts' order. Prompts whose options differ never share one."""
     workload = cell.workload
-    for prompt, tokens in zip(prompts, ids, strict=True):
+    defaults = workload.generate | {"max_new_tokens": workload.new_tokens}
+    options = [settle_options(prompt.parameters, defaults, prompt.where) for prompt in prompts]
+    for prompt, tokens, own in zip(prompts, ids, options, strict=True):
         if not tokens:
             raise BadInput(f"{prompt.where}: the prompt has no tokens.")
-        new = prompt.parameters.get("max_new_tokens", workload.new_tokens)
+        new = own["max_new_tokens"]
         check_window(f"{prompt.where}: {len(tokens)} prompt tokens plus {new} new ones", len(tokens) + new, geometry)
     check_vocabulary(ids, geometry)
 
-    # Too few prompts are repeated, so that the row's batch_size is what ran.
-    order = list(islice(cycle(range(len(ids))), max(len(ids), workload.batch_size)))
+    # Too few prompts are repeated to fill a batch, unless they could not share it.
+    least = workload.batch_size if all(own == options[0] for own in options) else 0
+    order = list(islice(cycle(range(len(ids))), max(len(ids), least)))
     stop_ids = geometry.stop_ids if workload.stop_at_eos else []
     batches = []
-    for parameters, run in groupby(order, lambda index: prompts[index].parameters):
-        sampling = workload.generate | parameters
-        new_tokens = sampling.pop("max_new_tokens", workload.new_tokens)
-        if sampling.get("do_sample"):
-            sampling.setdefault("top_k", DEFAULT_TOP_K)
-        else:
-            sampling = {key: sampling[key] for key in ("repetition_penalty", "no_repeat_ngram_size") if key in sampling}
+    for shared, run in groupby(order, options.__getitem__):
+        sampling = dict(shared)
+        new_tokens = sampling.pop("max_new_tokens")
         while chosen := list(islice(run, workload.batch_size)):
             batches.append(Batch([ids[index] for index in chosen], new_tokens, sampling, stop_ids, geometry.pad_id))
     return Calls(batches, texts and [texts[index] for index in order])

@@ -8,7 +8,7 @@ from pathlib import Path
 from harness.backends.base import build_backend
 from harness.config import DTYPE_ALIASES, DTYPE_BYTES, Cell
 from harness.errors import BadInput, require_choice
-from harness.texts.prompts import check_parameters
+from harness.texts.prompts import check_parameters, settle_options
 
 MAX_BATCH_TOKENS = 2**24
 MAX_RANKS = 1024
@@ -98,6 +98,7 @@ def _normalize_workload(cell: Cell) -> None:
     if "max_new_tokens" in workload.generate:
         raise BadInput("workload.generate.max_new_tokens is not a sampling option.\nSet workload.new_tokens.")
     workload.generate = check_parameters(workload.generate, "workload.generate")
+    settle_options(workload.generate, {}, "workload.generate")
     if workload.prompt is not None and workload.file is not None:
         raise BadInput("workload.prompt and workload.file are both set.\nKeep one.")
     if workload.field and not workload.file:

@@ -8,6 +8,7 @@ from harness.config import SAMPLING_OPTIONS
 from harness.errors import BadInput, suggest
 
 PARAMETER_TYPES: dict[str, type] = {**SAMPLING_OPTIONS, "max_new_tokens": int}
+DEFAULT_TOP_K = 50  # transformers' own default, spelt out so that every backend samples alike
 
 _RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "do_sample": (lambda value: True, "true or false"),
@@ -39,14 +40,20 @@ def check_parameters(parameters: Any, where: str) -> dict:
         return {}
     if not isinstance(parameters, Mapping):
         raise BadInput(f'{where}: parameters must be a mapping, such as {{"max_new_tokens": 32}}.')
-    checked = {key: _check_parameter(key, value, where) for key, value in parameters.items() if value is not None}
-    ignored = [key for key in _ONLY_WHEN_SAMPLING if key in checked]
-    if ignored and not checked.get("do_sample"):
+    return {key: _check_parameter(key, value, where) for key, value in parameters.items() if value is not None}
+
+
+def settle_options(parameters: dict, defaults: dict, where: str) -> dict:
+    """The options that take effect. Greedy decoding drops the defaults' sampling options, and refuses others."""
+    options = defaults | parameters
+    if options.get("do_sample"):
+        return {"top_k": DEFAULT_TOP_K} | options
+    if ignored := [key for key in _ONLY_WHEN_SAMPLING if key in parameters]:
         raise BadInput(
             f"{where}: greedy decoding would ignore {' and '.join(ignored)}.\n"
             "Set do_sample to true there, or leave the option out."
         )
-    return checked
+    return {key: value for key, value in options.items() if key not in ("do_sample", *_ONLY_WHEN_SAMPLING)}
 
 
 def parse_inputs(inputs: Any, parameters: Any, where: str) -> list[Prompt]:

@@ -140,8 +140,6 @@ def test_the_limit_is_read_and_one_more_is_refused(tmp_path):
 @pytest.mark.parametrize(
     "parameters",
     [
-        {"temperature": 0.7},
-        {"do_sample": False, "top_p": 0.9},
         {"do_sample": True, "temperature": 0},
         {"do_sample": True, "top_p": float("nan")},
         {"do_sample": "yes"},
@@ -152,7 +150,7 @@ def test_the_limit_is_read_and_one_more_is_refused(tmp_path):
         [1],
     ],
 )
-def test_parameters_that_would_be_ignored_or_misread_are_refused(parameters):
+def test_parameters_that_would_be_misread_are_refused(parameters):
     with pytest.raises(BadInput, match=r"^here: "):
         check_parameters(parameters, "here")
 
