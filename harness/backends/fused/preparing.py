@@ -44,16 +44,20 @@ def check(options: Fused, cell: Cell, config: PretrainedConfig) -> None:
 @torch.no_grad()
 def prepare(options: Fused, model: PreTrainedModel, cell: Cell, world: World, kernels: Kernels) -> FusedEngine:
     dtype, config = getattr(torch, cell.dtype), model.config
-    calibration = fp8_file.calibration_id(Path(options.load_fp8)) if options.load_fp8 else None
-    if not options.load_fp8:
+    packs, on_cpu = options.quant or options.compile, world.device.type == "cpu"
+    if options.merge and on_cpu and not packs:
+        own_parameters(model)  # now, because the weights that are not merged are about to become buffers
+    if options.load_fp8:
+        calibration: str | None = fp8_file.calibration_id(Path(options.load_fp8))
+    else:
         calibration = _convert(options, model, cell, world)
     cache_scales = model.cache_scales.tolist() if options.fp8_cache else None
     if options.merge:
         merge_projections(model)
-    if options.quant or options.compile:
+    if packs:
         for _, projection in projections(model):
             projection.use(kernels)
-        if world.device.type == "cpu":
+        if on_cpu:
             own_parameters(model)
 
     steps: Steps = StockSteps(model)
@@ -61,7 +65,7 @@ def prepare(options: Fused, model: PreTrainedModel, cell: Cell, world: World, ke
         sizes = (config.num_hidden_layers, config.num_key_value_heads, family.head_dim(config), options.page_size)
         form = CacheFormat(*sizes, FP8 if options.fp8_cache else dtype, cache_scales)
         forward = CompiledForward if options.compile else ModuleForward
-        steps = PagedSteps(model, kernels, form, forward, options.graph and world.device.type == "cuda")
+        steps = PagedSteps(model, kernels, form, forward, options.graph and not on_cpu)
     facts = _describe(options, model, cell, kernels, calibration)
     return FusedEngine(model, facts, steps, options.device_sampling, options.run_ahead)
 

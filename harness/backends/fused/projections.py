@@ -45,7 +45,7 @@ class Projection(nn.Module):
 
     def use(self, kernels: Kernels) -> None:
         if self.bias is not None:
-            self.bias = self.bias.float()
+            self.bias = self.bias.to(torch.float32, copy=True)  # the original may keep the checkpoint mapped
         kernels.pack(self)
         self._kernels = kernels
 

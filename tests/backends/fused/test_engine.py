@@ -1,13 +1,18 @@
 """The engine against plain transformers."""
 
+import gc
+from pathlib import Path
+
 import pytest
 import torch
 
 from harness.backends.engine import TransformersEngine
+from harness.backends.fused import Fused
 from harness.backends.fused.cache import CacheFormat, PagedCache
 from harness.backends.fused.instructions import kernels_for
+from harness.config import Cell, Model
 from tests.backends.fused.logits import forced_logits, plain_logits, relative_error
-from tests.backends.fused.tiny import ALL_OFF, SHAPES, make_request, tiny_cell, tiny_engine, tiny_model
+from tests.backends.fused.tiny import ALL_OFF, SHAPES, make_request, tiny_cell, tiny_engine, tiny_model, tiny_world
 
 RUNGS = {
     "nothing": ALL_OFF,
@@ -105,6 +110,16 @@ def test_uncompiled_modules_run_their_hooks(rung):
     engine.model.model.layers[1].self_attn.k_proj.register_forward_hook(lambda *call: widths.append(call[2].shape[1:]))
     generate(engine, make_request([6], 3))
     assert widths == [(6, 32), (1, 32), (1, 32)]
+
+
+@pytest.mark.parametrize("rung", ["merged", "paged", "everything"])
+def test_replaced_weights_leave_no_checkpoint_mapped_to_count_in_peak_memory(tmp_path, rung):
+    tiny_model(tiny_cell("ragged")).save_pretrained(tmp_path)
+    cell, backend = Cell(model=Model(str(tmp_path)), dtype="float32", device="cpu"), Fused(**RUNGS[rung])
+    engine = backend.prepare(backend.load(cell, tiny_world(cell)), cell, tiny_world(cell))
+    gc.collect()
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+    assert engine.facts.weight_bytes > 0  # the engine is still alive
 
 
 def test_sequences_hold_only_the_pages_that_they_need_and_share_none():
