@@ -61,14 +61,13 @@ def attend(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
-    LEAST: tl.constexpr,
     STORE: tl.constexpr,
     READ: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     """A program takes TOKENS tokens of one sequence. Prefill launches it to STORE and then to READ; decode does both.
 
-    In decode, up to SPLITS programs share the context, at LEAST that many blocks each, and the last merges their parts.
+    In decode, up to SPLITS programs share the context, and the last merges their parts.
     """
     release_next(OVERLAP)
     part, head, sequence = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -89,7 +88,7 @@ def attend(
     end = (position + count - 1) // BLOCK + 1
     new_tokens = count
     if SPLITS > 1:
-        share = tl.maximum(tl.cdiv(end - first, SPLITS), LEAST)
+        share = tl.cdiv(end - first, SPLITS)
         parts = tl.cdiv(end - first, share)
         if part >= parts:
             return

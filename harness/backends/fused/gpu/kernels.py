@@ -155,7 +155,6 @@ class TritonKernels:
             "ROWS": tiling.rows,
             "BLOCK": min(tiling.block, cache.page_size),
             "SPLITS": tiling.splits,
-            "LEAST": tiling.least_blocks,
             "num_warps": tiling.warps,
             "num_stages": tiling.stages,
         }

@@ -32,7 +32,6 @@ class AttentionTiling:
     rows: int
     block: int
     splits: int = 1
-    least_blocks: int = 1
     warps: int = 4
     stages: int = 2
 
