@@ -1,9 +1,9 @@
 """One pass over some text, which shows FP8 how large activations get and INT4 which inputs matter."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from harness.worker.configs import load_tokenizer
 
 PASSAGE_TOKENS = 256
 SHARED_WORDS = 12  # a run this long in both texts is a copy, not a turn of phrase
+_WORD = re.compile(r"\S{1,20}")  # bounded, because some scripts have no spaces
 
 
 class Inputs:
@@ -77,19 +78,20 @@ def _read_text(source: str | None, column: str | None, characters: int) -> str:
         return builtin("calibration")
     from harness.texts.files import read_prompts  # it may import pyarrow
 
+    try:
+        prompts = read_prompts(source, column)
+    except BadInput as error:
+        raise BadInput(str(error).replace("workload.field", "backend.calibration_field")) from None
     texts = (
-        prompt.text or "\n".join(str(message["content"]) for message in prompt.messages or [])
-        for prompt in read_prompts(source, column)
+        prompt.text or "\n".join(str(message["content"]) for message in prompt.messages or []) for prompt in prompts
     )
     return "\n".join(texts)[:characters]
 
 
 def _require_unscored(cell: Cell, text: str) -> None:
-    fidelity = cell.fidelity
-    if fidelity.enabled is False:
+    if cell.fidelity.enabled is False:
         return
-    scored = Path(fidelity.file).expanduser().read_text(encoding="utf-8-sig") if fidelity.file else fidelity.text
-    ours, theirs = text.split(), (scored or builtin("scoring")).split()
+    ours, theirs = _WORD.findall(text), _WORD.findall(cell.fidelity.text or builtin("scoring"))
     length = min(SHARED_WORDS, len(theirs))
     our_runs, their_runs = (
         {" ".join(words[i : i + length]) for i in range(len(words) - length + 1)} for words in (ours, theirs)

@@ -24,20 +24,13 @@ class Matrix:
     | int8  | int8                          | float32, [outputs]                                |
     | int4  | uint8, [outputs, inputs / 2]  | bfloat16 (step, offset), [outputs, groups, 2]     |
 
+    A weight is its value times its output's scale or, in INT4, its code times the step plus the offset.
     An INT4 group's first half is in the low nibbles of its bytes, and its second half in the high nibbles.
     """
 
     values: Tensor
     scales: Tensor | None = None
     quant: str | None = None
-
-    def dequantize(self) -> Tensor:
-        if self.scales is None:
-            return self.values.float()
-        if self.quant != "int4":
-            return self.values.float() * self.scales[:, None]
-        step, offset = self.scales.float().split(1, -1)
-        return (int4_codes(self) * step + offset).flatten(1)
 
 
 def int4_codes(matrix: Matrix) -> Tensor:

@@ -8,7 +8,7 @@ from torch.nn import functional
 from transformers.models.llama.modeling_llama import rotate_half
 
 from harness.backends.fused.cache import CacheFormat, PagedCache
-from harness.backends.fused.formats import FP8, Matrix, quantize
+from harness.backends.fused.formats import FP8, Matrix, int4_codes, quantize
 from harness.backends.fused.instructions import Attend, Norm, Project, Rows
 from harness.backends.fused.projections import Projection
 
@@ -19,6 +19,15 @@ INPUT_SCALE, CACHE_SCALES = 2.0**-7, (2.0**-6, 2.0**-5)  # the first saturates a
 
 def to_fp8(values, scale):
     return (values / scale).clamp(-448, 448).to(FP8).double() * scale
+
+
+def dequantize(matrix):
+    if matrix.scales is None:
+        return matrix.values.float()
+    if matrix.quant != "int4":
+        return matrix.values.float() * matrix.scales[:, None]
+    step, offset = matrix.scales.float().split(1, -1)
+    return (int4_codes(matrix) * step + offset).flatten(1)
 
 
 def draw(generator, dtype, *shape):
@@ -61,7 +70,7 @@ class Product:
             inputs = functional.rms_norm(inputs, [self.inputs], gain.double(), 1e-2)
         if self.quant == "fp8":
             inputs = to_fp8(inputs - (1 - gain), INPUT_SCALE)
-        outputs = functional.linear(inputs, matrix.dequantize().double(), bias.double())
+        outputs = functional.linear(inputs, dequantize(matrix).double(), bias.double())
         if self.gate:
             gate, up = outputs.chunk(2, 1)
             outputs = ACTIVATIONS[self.gate](gate) * up

@@ -13,6 +13,7 @@ from harness.config import Cell, Fidelity, Model
 from harness.errors import BadInput
 from harness.texts import builtin
 from harness.worker.configs import load_config, load_tokenizer
+from tests.backends.fused.cases import dequantize
 from tests.backends.fused.logits import forced_logits, plain_logits, relative_error
 from tests.backends.fused.tiny import ALL_OFF, VOCABULARY, make_request, tiny_cell, tiny_engine, tiny_model
 
@@ -24,14 +25,14 @@ def normal(*shape):
 def test_8_bit_weights_are_within_half_a_step():
     weight = normal(40, 128) * torch.logspace(-4, 2, 40)[:, None]
     largest = weight.abs().amax(1, keepdim=True)
-    assert ((quantize(weight, "int8").dequantize() - weight).abs() <= largest / 254 * 1.001).all()
-    assert ((quantize(weight, "fp8").dequantize() - weight).abs() <= weight.abs() / 16 + largest / 448 / 1024).all()
+    assert ((dequantize(quantize(weight, "int8")) - weight).abs() <= largest / 254 * 1.001).all()
+    assert ((dequantize(quantize(weight, "fp8")) - weight).abs() <= weight.abs() / 16 + largest / 448 / 1024).all()
 
 
 def test_int4_keeps_weights_that_lie_on_a_grid():
     codes = torch.arange(16.0).repeat(3, 8)
     weight = torch.stack([codes[0] / 8 - 1, codes[1] * 0, codes[2] * 0 + 3])
-    assert torch.equal(quantize(weight, "int4").dequantize(), weight)
+    assert torch.equal(dequantize(quantize(weight, "int4")), weight)
 
 
 def test_int4_clipping_follows_the_inputs_that_matter():
@@ -40,7 +41,7 @@ def test_int4_clipping_follows_the_inputs_that_matter():
     groups = weight.view(64, -1, 64)
     low, step = groups.amin(-1, keepdim=True), (groups.amax(-1, keepdim=True) - groups.amin(-1, keepdim=True)) / 15
     unclipped = (((groups - low) / step).round() * step + low).flatten(1)
-    blind, calibrated = (quantize(weight, "int4", 64, given).dequantize() for given in (None, energy))
+    blind, calibrated = (dequantize(quantize(weight, "int4", 64, given)) for given in (None, energy))
     errors = [((found - weight).square() @ energy).sum() for found in (unclipped, blind, calibrated)]
     assert errors[1] < errors[0] and errors[2] < 0.6 * errors[1]
 
@@ -100,6 +101,21 @@ def test_calibration_reads_a_field_of_the_users_file(tiny, tmp_path):
     assert [len(passage) for passage in passages] == [256, 44]
     assert load_tokenizer(cell.model).decode(passages[0]).startswith("Note 0 on the tides.\nNote 1")
     assert Fused(quant="fp8", calibration=str(path)).inputs() == [str(path)]
+
+
+def test_a_calibration_file_with_no_usual_field_names_the_key_that_chooses_one(tiny, tmp_path):
+    cell, path = Cell(model=Model(str(tiny()))), tmp_path / "notes.jsonl"
+    path.write_text(json.dumps({"id": "x", "body": "A note on the tides."}))
+    with pytest.raises(BadInput, match=r"with backend\.calibration_field"):
+        read_passages(cell, str(path), None, 300, load_config(cell.model))
+
+
+def test_a_copy_of_the_scoring_text_is_noticed_in_a_script_with_no_spaces(tiny, tmp_path):
+    text, path = "".join(map(chr, range(0x4E00, 0x5200))), tmp_path / "copy.txt"
+    path.write_text(text, encoding="utf-8")
+    cell = Cell(model=Model(str(tiny())), fidelity=Fidelity(text=text))
+    with pytest.raises(BadInput, match="share a passage"):
+        read_passages(cell, str(path), None, 32, load_config(cell.model))
 
 
 def test_calibrating_on_the_scoring_text_is_refused(tiny, tmp_path):
