@@ -1,19 +1,20 @@
 """Reading prompts from the user's files."""
 
 import csv
-import io
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from harness.errors import BadInput, suggest
 from harness.texts.datasets import dataset_files, require_small
-from harness.texts.prompts import Prompt, parse_inputs
+from harness.texts.prompts import Prompt, is_blank, parse_inputs
 
 MAX_PROMPTS = 200_000
 MAX_BYTES = 500_000_000
 USUAL_FIELDS = ("inputs", "prompt", "text", "messages")
+_NO_SEPARATOR = "\x1f"  # csv insists on one
 
 Records = Iterator[tuple[str, Any]]  # each with its place in the file, such as "line 7"
 
@@ -49,13 +50,16 @@ def _parse_record(record: Any, field: str | None, where: str) -> list[Prompt]:
         if field:
             raise BadInput(f"{where} has no fields, so it has no {field}.\nLeave the field out.")
         return parse_inputs(record, None, where)
-    if all(value is None or (isinstance(value, str) and not value.strip()) for value in record.values()):
+    if not (filled := _filled(record)):
         return []  # a table's blank line
-    # Tables give every record every column, with null for those that it lacks.
-    filled = [key for key, value in record.items() if value not in (None, "")]
     key = _choose_field(filled if _find_fields(filled, field) else record, field, where)
     parameters = next((record[name] for name in _find_fields(filled, "parameters")), None)
     return parse_inputs(record[key], parameters, where)
+
+
+def _filled(record: dict[str, Any]) -> list[str]:
+    """Tables give every record every column, blank for those that it lacks."""
+    return [key for key, value in record.items() if not is_blank(value)]
 
 
 def _find_fields(keys: Iterable[str], field: str | None) -> list[str]:
@@ -64,7 +68,7 @@ def _find_fields(keys: Iterable[str], field: str | None) -> list[str]:
     return [key for key in keys if key == field] or [key for key in keys if key.strip().casefold() in wanted]
 
 
-def _choose_field(keys: Iterable[str], field: str | None, where: str) -> str:
+def _choose_field(keys: Iterable[str], field: str | None, where: str, advice: str = "") -> str:
     keys = list(keys)
     found = _find_fields(keys, field)
     if len(found) > 1:
@@ -72,10 +76,10 @@ def _choose_field(keys: Iterable[str], field: str | None, where: str) -> str:
     if found:
         return found[0]
     if field:
-        raise BadInput(f"{where} has no field {field}.\n{suggest(field, keys)}")
+        raise BadInput(f"{where} has no field {field}.\n{suggest(field, keys)}{advice}")
     raise BadInput(
         f"{where} has none of the fields {', '.join(USUAL_FIELDS)}, only {', '.join(map(repr, keys)):.200}.\n"
-        "Name the prompt's field with workload.field. A CSV file's first line must be its header."
+        f"Name the prompt's field with workload.field.{advice}"
     )
 
 
@@ -87,13 +91,13 @@ def _read_text(path: Path) -> str:
         raise BadInput(f"{path.name} line {line} is not UTF-8 text.\nSave the file as UTF-8.") from None
 
 
-def _parse_json(text: str, name: str, first_line: int = 1) -> Any:
+def _parse_json(text: str, name: str, advice: str, first_line: int = 1) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
         raise BadInput(
             f"{name} line {first_line + error.lineno - 1} is not valid JSON: {error.msg} (column {error.colno}).\n"
-            "A .jsonl file holds one record a line, and a .json file holds one list of records."
+            + advice
         ) from None
     except (RecursionError, ValueError):
         raise BadInput(f"{name} line {first_line} holds JSON that is too deep, or too long a number.") from None
@@ -111,11 +115,13 @@ def _read_txt(path: Path, field: str | None) -> Records:
 
 
 def _read_jsonl(path: Path, field: str | None) -> Records:
-    return ((f"line {number}", _parse_json(line, path.name, number)) for number, line in _lines(path))
+    advice = "A .jsonl file holds one whole record a line. One list of records belongs in a .json file."
+    return ((f"line {number}", _parse_json(line, path.name, advice, number)) for number, line in _lines(path))
 
 
 def _read_json(path: Path, field: str | None) -> Records:
-    content = _parse_json(_read_text(path), path.name)
+    advice = "A .json file holds one list of records. One record a line belongs in a .jsonl file."
+    content = _parse_json(_read_text(path), path.name, advice)
     is_list = isinstance(content, list) and not any(isinstance(item, dict) and "role" in item for item in content[:1])
     return ((f"record {number}", record) for number, record in enumerate(content if is_list else [content], 1))
 
@@ -124,16 +130,19 @@ def _read_csv(path: Path, field: str | None) -> Records:
     text = _read_text(path)
     # Spreadsheets separate by locale. The right separator is the one that finds the prompt's column in the header.
     headers = {mark: next(_csv_rows(text, path, delimiter=mark), (1, []))[1] for mark in ",;\t|"}
-    separator = next((mark for mark, header in headers.items() if _find_fields(header, field)), ",")
+    separator = max(headers, key=lambda mark: (bool(_find_fields(headers[mark], field)), len(headers[mark])))
     spaced = any(name.startswith(" ") for name in headers[separator][1:])  # typed by hand, as in "id, prompt"
+    if len(headers[separator]) == 1:  # it shows no separator, and a spreadsheet quotes only its own
+        separator = _NO_SEPARATOR
     rows = _csv_rows(text, path, delimiter=separator, skipinitialspace=spaced, strict=True)
     line, header = next(rows, (1, []))
     if not header:
         return
     found = _find_fields(header, field)
     if not found or len(set(found)) < len(found):  # otherwise each record decides, by which cell it fills
-        _choose_field(header, field, f"{path.name} line {line}")
-    structured = _find_fields(header, "parameters") + _find_fields(header, "messages")
+        _choose_field(header, field, f"{path.name} line {line}", " A CSV file's first line must be its header.")
+    structured = _find_fields(header, "parameters") + _find_fields(found, "messages")
+    advice = f'The column {" or ".join(structured)} holds JSON, with "double quotes", true, false and null.'
     for line, cells in rows:
         if len(cells) > len(header):
             raise BadInput(
@@ -141,23 +150,23 @@ def _read_csv(path: Path, field: str | None) -> Records:
                 f'Put a prompt that holds {separator!r} in "double quotes".'
             )
         record = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
-        parsed = {key: _parse_json(record[key], path.name, line) for key in structured if record[key].strip()}
+        parsed = {key: _parse_json(record[key], path.name, advice, line) for key in structured if record[key].strip()}
         yield f"line {line}", record | parsed
 
 
 def _csv_rows(text: str, path: Path, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with the line that it starts on."""
     csv.field_size_limit(MAX_BYTES)
-    reader = csv.reader(io.StringIO(text), **dialect)
+    reader = csv.reader((found[0] for found in re.finditer(".*\n?", text)), **dialect)  # StringIO would copy it
     line = 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
                 yield line, cells
             line = reader.line_num + 1
-    except csv.Error as error:
+    except csv.Error:
         raise BadInput(
-            f"{path.name} line {line} is not valid CSV: {error}.\n"
+            f"{path.name} line {line} is not valid CSV: a cell that starts with a quote does not end with one.\n"
             'Put a prompt that holds quotes in "double quotes", and double each quote within it.'
         ) from None
 
@@ -173,6 +182,10 @@ def _read_parquet(path: Path, field: str | None) -> Records:
             if not _find_fields(names, field):
                 _choose_field(names, field, path.name)
             records = file.read(_find_fields(names, field) + _find_fields(names, "parameters")).to_pylist()
+            # Only the other columns tell a blank row from a record that lacks its prompt.
+            if blank := [index for index, record in enumerate(records) if not _filled(record)]:
+                for index, whole in zip(blank, file.read().take(blank).to_pylist(), strict=True):
+                    records[index] = whole
     except pa.ArrowException as error:
         raise BadInput(f"{path.name} is not a readable parquet file: {error}") from None
     return ((f"row {number}", record) for number, record in enumerate(records, 1))

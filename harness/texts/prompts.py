@@ -22,6 +22,7 @@ _RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "max_new_tokens": (lambda value: value >= 1, "a whole number, 1 or more"),
 }
 _ONLY_WHEN_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+_ROLES = ("system", "user", "assistant", "tool")
 
 
 @dataclass
@@ -63,6 +64,10 @@ def parse_inputs(inputs: Any, parameters: Any, where: str) -> list[Prompt]:
     return [_parse_input(item, dict(checked), where) for item in (inputs if is_batch else [inputs])]
 
 
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
 def _check_parameter(key: Any, value: Any, where: str) -> Any:
     if key not in PARAMETER_TYPES:
         raise BadInput(f"{where}: {key} is not a parameter that we support.\n{suggest(str(key), PARAMETER_TYPES)}")
@@ -76,7 +81,7 @@ def _check_parameter(key: Any, value: Any, where: str) -> Any:
 
 
 def _parse_input(item: Any, parameters: dict, where: str) -> Prompt:
-    if item is None or item == [] or (isinstance(item, str) and not item.strip()):
+    if is_blank(item) or item == []:
         raise BadInput(f"{where}: the prompt is empty.\nFill it in, or remove the record.")
     if isinstance(item, str):
         return Prompt(text=_check_text(item, where), parameters=parameters, where=where)
@@ -86,7 +91,13 @@ def _parse_input(item: Any, parameters: dict, where: str) -> Prompt:
         if not isinstance(message, Mapping) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
             raise BadInput(f'{where}: message {number} is not of the form {{"role": "user", "content": "text"}}.')
         _check_text(message["content"], where)
-    return Prompt(messages=[dict(message) for message in item], parameters=parameters, where=where)
+    return Prompt(messages=[_standard_role(message) for message in item], parameters=parameters, where=where)
+
+
+def _standard_role(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Templates match roles exactly, and some leave out a message whose role they do not know."""
+    role = message["role"].strip().lower()
+    return {**message, "role": role if role in _ROLES else message["role"]}
 
 
 def _check_text(text: str, where: str) -> str:

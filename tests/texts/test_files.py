@@ -66,6 +66,29 @@ def test_a_csv_header_decides_the_separator(tmp_path, content):
     assert texts_of(tmp_path / "p.csv") == ["a, b"]
 
 
+@pytest.mark.parametrize("content", ['prompt\n"a, b"\nc; d\n', 'prompt\na, b\n"c; d"\n'])
+def test_one_column_reads_the_same_from_a_spreadsheet_of_any_locale(tmp_path, content):
+    (tmp_path / "p.csv").write_text(content)
+    assert texts_of(tmp_path / "p.csv") == ["a, b", "c; d"]
+
+
+def test_blank_cells_and_unused_columns_make_no_difference(tmp_path):
+    (tmp_path / "p.csv").write_text("prompt,text,parameters\na, , \n")
+    (tmp_path / "q.csv").write_text("question,messages\na,not JSON\n")
+    assert texts_of(tmp_path / "p.csv") == texts_of(tmp_path / "q.csv", "question") == ["a"]
+
+
+def test_parquet_skips_a_blank_row_but_not_one_that_lacks_its_prompt(tmp_path):
+    pd.DataFrame({"id": [1, None, 3], "prompt": ["a", None, None]}).to_parquet(tmp_path / "p.parquet")
+    with pytest.raises(BadInput, match="row 3: the prompt is empty"):
+        texts_of(tmp_path / "p.parquet")
+
+
+def test_the_case_of_a_role_makes_no_difference(tmp_path):
+    (tmp_path / "p.json").write_text(json.dumps([message | {"role": message["role"].title()} for message in CHAT]))
+    assert read_prompts(str(tmp_path / "p.json"))[0].messages == CHAT
+
+
 def test_requests_and_chats_keep_their_parameters_and_lines(tmp_path):
     records = [{"inputs": ["a", "b"], "parameters": {"max_new_tokens": 3}}, {"messages": CHAT}, "bare", CHAT]
     (tmp_path / "r.jsonl").write_text("\n\n".join(map(json.dumps, records)))
@@ -108,7 +131,9 @@ def test_the_field_can_be_chosen(tmp_path):
         ("p.jsonl", b'"\\ud83d"', "half of a character"),
         ("p.json", b'["a",\n"b"\n"c"]', "p.json line 3"),
         ("p.json", b'["a", {"prompt": null, "id": 2}]', "record 2"),
-        ("p.csv", b'prompt\n"two\nlines"\nhello, world\n', "line 4 has 2 cells"),
+        ("p.csv", b'id,prompt\n1,"two\nlines"\n2,hello, world\n', "line 4 has 3 cells"),
+        ("p.csv", b"id;question\n1;a\n", "only 'id', 'question'"),
+        ("p.csv", b"prompt,parameters\na,{'top_k': 1}\n", "(?s)line 2 is not valid JSON.*column parameters"),
         ("p.csv", b'prompt\n"never closed\nnext\n', "line 2 is not valid CSV"),
         ("p.csv", b"Tell me a story\nAnd another\n", "first line must be its header"),
         ("p.csv", b"prompt,prompt\na,b\n", "could be prompt or prompt"),
