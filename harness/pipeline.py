@@ -20,7 +20,7 @@ from harness.planning.compose import Composer
 from harness.planning.files import Files
 from harness.planning.plan import Planned, place
 from harness.planning.validation import normalize
-from harness.texts.prompts import parse_inputs
+from harness.texts.prompts import Prompt, parse_inputs
 from harness.worker.inspection import Inspector, describe_devices
 from harness.worker.job import with_folders
 from harness.worker.timing import cut_at_stops, make_request
@@ -54,30 +54,35 @@ class Pipeline:
     def __call__(self, request: Mapping[str, Any]) -> list[Any]:
         if not isinstance(request, Mapping) or "inputs" not in request:
             raise BadInput('A request looks like {"inputs": "text", "parameters": {"max_new_tokens": 32}}.')
-        inputs, parameters, full_text = request["inputs"], request.get("parameters"), True
+        inputs, parameters, full_text = request["inputs"], request.get("parameters"), None
         if isinstance(parameters, Mapping):
             parameters = dict(parameters)
-            full_text = parameters.pop("return_full_text", True)
+            full_text = parameters.pop("return_full_text", None)
+        if not isinstance(full_text, bool | None):
+            raise BadInput(f"the request: return_full_text is {full_text!r}.\nIt must be true or false.")
         prompts = parse_inputs(inputs, parameters, "the request")
         workload = self._cell.workload
         cell = replace(self._cell, workload=replace(workload, batch_size=min(workload.batch_size, len(prompts))))
-        encoded = self._inspector.encode_prompts(cell, [prompt.messages or prompt.text or "" for prompt in prompts])
+        ids = [self._encode(prompt) for prompt in prompts]
         continuations: list[str] = []
         with self._turn, torch.no_grad():
-            for batch in make_calls(cell, self._geometry, prompts, **encoded).batches:
+            for batch in make_calls(cell, self._geometry, prompts, ids, None).batches:
                 call = make_request(batch, self._world.device)
                 new_ids = cut_at_stops(self._engine.generate(call, lambda: None), call)
                 continuations += map(self._continuation, batch.ids, new_ids)
 
-        answers = []
-        for prompt, text in zip(prompts, continuations, strict=True):
-            whole = (
-                [*prompt.messages, {"role": "assistant", "content": text}]
-                if prompt.messages
-                else f"{prompt.text}{text}"
-            )
-            answers.append([{"generated_text": whole if full_text else text}])
+        answers = [
+            [{"generated_text": text if full_text is False else _whole(prompt, text)}]
+            for prompt, text in zip(prompts, continuations, strict=True)
+        ]
         return answers[0] if isinstance(inputs, str) or isinstance(inputs[0], Mapping) else answers
+
+    def _encode(self, prompt: Prompt) -> list[int]:
+        tokenizer = self._inspector.tokenizer
+        if _is_prefill(prompt) and tokenizer.chat_template:
+            text = tokenizer.apply_chat_template(prompt.messages, tokenize=False, continue_final_message=True)
+            return tokenizer(text, add_special_tokens=False)["input_ids"]
+        return self._inspector.encode_prompts(self._cell, [prompt.messages or prompt.text or ""])["ids"][0]
 
     def _continuation(self, prompt_ids: list[int], new_ids: list[int]) -> str:
         # Decoded together, because some tokenizers drop the space before a first token.
@@ -86,6 +91,20 @@ class Pipeline:
             for ids in (prompt_ids, prompt_ids + new_ids)
         )
         return whole[len(prompt) :]
+
+
+def _is_prefill(prompt: Prompt) -> bool:
+    """transformers' pipeline continues a conversation's last message if it is the assistant's."""
+    return prompt.messages is not None and prompt.messages[-1]["role"] == "assistant"
+
+
+def _whole(prompt: Prompt, continuation: str) -> str | list[dict]:
+    if prompt.messages is None:
+        return f"{prompt.text}{continuation}"
+    if _is_prefill(prompt):
+        *earlier, last = prompt.messages
+        return [*earlier, {"role": "assistant", "content": last["content"] + continuation}]
+    return [*prompt.messages, {"role": "assistant", "content": continuation}]
 
 
 def _resolve(cells: list[Cell]) -> Cell:

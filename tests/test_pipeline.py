@@ -22,7 +22,8 @@ def pipelines():
         ("The capital of France is", {}),
         (["Once upon a time", "1, 2, 3,", "The"], {}),
         (["Only one"], {"return_full_text": False, "repetition_penalty": 1.5}),
-        (CHAT, {}),
+        (CHAT, {"return_full_text": None}),
+        ([*CHAT, {"role": "assistant", "content": "My favourite is"}], {}),
     ],
 )
 def test_it_returns_what_transformers_returns(pipelines, inputs, extra):
@@ -38,6 +39,7 @@ def test_it_returns_what_transformers_returns(pipelines, inputs, extra):
     [
         ("text", "A request looks like"),
         ({"inputs": "a", "parameters": {"num_beams": 2}}, "num_beams is not a parameter"),
+        ({"inputs": "a", "parameters": {"return_full_text": "false"}}, "must be true or false"),
         ({"inputs": "a", "parameters": {"max_new_tokens": 9000}}, "exceeds this model's 8192"),
     ],
 )
