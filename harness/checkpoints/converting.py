@@ -2,30 +2,24 @@
 
 import json
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
-from threading import Event
 from typing import Any
 
-import numpy as np
 import torch
-from rich.console import Console
-from rich.progress import Progress
 from torch import Tensor
 
 from harness.checkpoints import shards
-from harness.checkpoints.reading import read_checkpoint, read_json
+from harness.checkpoints.copying import copy_tensors, dtype_after
+from harness.checkpoints.reading import read_checkpoint
 from harness.checkpoints.sources import SMALL_FILES
-from harness.checkpoints.tensorfile import TensorWriter, entry_bytes, open_tensors, raw_bytes, require_disk
-from harness.errors import Aborted, BadInput
+from harness.checkpoints.tensorfile import entry_bytes, require_disk
+from harness.checkpoints.weightfiles import read_json
+from harness.errors import BadInput
 from harness.terminal import warn
 
 _SIDE_FILES = (*SMALL_FILES, "*.md", "*.tokenizer", "*.spm", "LICENSE*", "NOTICE*", "additional_chat_templates/*.jinja")
 _FILE_OVERHEAD = 128  # a header's length, metadata and padding
-_COMPARED_WORDS = 2**17
-_THREADS = 2  # each may hold a cast copy of one tensor
 
 
 @dataclass
@@ -43,7 +37,7 @@ def convert(
     cast = getattr(torch, dtype) if dtype else None
     if cast and (config.get("quantization_config") or any(_is_fp8(tensor) for tensor in tensors.values())):
         raise BadInput("This checkpoint is quantised, and a cast would spoil its scales.\nLeave --dtype out.")
-    sizes = {name: tensor.numel() * _dtype_of(tensor, cast).itemsize for name, tensor in tensors.items()}
+    sizes = {name: tensor.numel() * dtype_after(tensor, cast).itemsize for name, tensor in tensors.items()}
     if shard_count:
         groups = shards.balanced(sizes, shard_count)
     else:
@@ -61,7 +55,7 @@ def convert(
         weight_map = dict(sorted((name, file) for file, names in files.items() for name in names))
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         _write_json(draft / "model.safetensors.index.json", index)
-    _write_and_verify({draft / file: {name: tensors[name] for name in names} for file, names in files.items()}, cast)
+    copy_tensors({draft / file: {name: tensors[name] for name in names} for file, names in files.items()}, cast)
     return Converted(len(tensors), [(draft / file).stat().st_size for file in files])
 
 
@@ -84,73 +78,8 @@ def check_load(folder: Path, trust_remote_code: bool) -> None:
         raise BadInput(f"transformers finds no {missing[0]} in this checkpoint ({len(missing)} are missing in all).")
 
 
-def verify(path: Path, tensors: dict[str, Tensor], cast: torch.dtype | None) -> None:
-    """Read a file back with the safetensors library, and compare every bit with the source's."""
-    with open_tensors(path) as file:
-        for name, source in tensors.items():
-            expected, written = source.to(_dtype_of(source, cast)), file.get_tensor(name)
-            if (written.dtype, written.shape) != (expected.dtype, expected.shape) or not _same_bits(written, expected):
-                raise Aborted(f"{name} did not read back as it was written, so nothing was kept.\nCheck the disk.")
-
-
-def _write_and_verify(files: dict[Path, dict[str, Tensor]], cast: torch.dtype | None) -> None:
-    console, stopped = Console(stderr=True), Event()
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("converting", total=sum(t.nbytes for part in files.values() for t in part.values()))
-
-        def write(path: Path) -> None:
-            # The widest first, so that every tensor is aligned for those who map the file.
-            tensors = sorted(files[path].items(), key=lambda item: -_dtype_of(item[1], cast).itemsize)
-            with TensorWriter(path, 56 + sum(entry_bytes(name, tensor.dim()) for name, tensor in tensors)) as writer:
-                for name, tensor in tensors:
-                    if stopped.is_set():
-                        return
-                    writer.add(name, _cast(name, tensor, cast))
-                    progress.advance(task, tensor.nbytes)
-                writer.finish({})
-
-        def verify_share(path: Path, first: int) -> None:
-            verify(path, dict(list(files[path].items())[first::_THREADS]), cast)
-
-        with ThreadPoolExecutor(_THREADS) as threads:
-            try:
-                list(threads.map(write, files))
-                progress.update(task, description="verifying", total=None)
-                list(threads.map(lambda share: verify_share(*share), product(files, range(_THREADS))))
-            finally:
-                stopped.set()
-
-
-def _dtype_of(tensor: Tensor, cast: torch.dtype | None) -> torch.dtype:
-    return cast if cast and tensor.is_floating_point() else tensor.dtype
-
-
 def _is_fp8(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.itemsize == 1
-
-
-def _cast(name: str, tensor: Tensor, cast: torch.dtype | None) -> Tensor:
-    result = tensor.to(_dtype_of(tensor, cast))
-    # Old checkpoints keep masked_bias as a stand-in for minus infinity.
-    if result is tensor or not result.numel() or name.endswith(".masked_bias"):
-        return result
-    if (
-        not all(extreme.isfinite() for extreme in result.aminmax())
-        and (lost := tensor[result.isinf() & tensor.isfinite()]).numel()
-    ):
-        raise BadInput(
-            f"{name} holds {lost.abs().max().item():.4g}, which overflows {str(cast).removeprefix('torch.')}.\n"
-            "Choose a dtype with more range, such as bfloat16 or float32."
-        )
-    return result
-
-
-def _same_bits(first: Tensor, second: Tensor) -> bool:
-    views = raw_bytes(first), raw_bytes(second)
-    words = len(views[0]) // 8  # comparing eight bytes at once is several times faster
-    mine, theirs = (np.frombuffer(view, np.uint64, words) for view in views)
-    parts = (slice(start, start + _COMPARED_WORDS) for start in range(0, words, _COMPARED_WORDS))
-    return views[0][words * 8 :] == views[1][words * 8 :] and all(np.array_equal(mine[p], theirs[p]) for p in parts)
 
 
 def _copy_side_files(folder: Path, draft: Path) -> None:

@@ -1,6 +1,5 @@
 """A checkpoint's tensors, mapped from its files. No model is built, and no code in a pickle runs."""
 
-import json
 import pickle
 import re
 import warnings
@@ -11,26 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.checkpoints.tensorfile import DTYPE_CODES, open_tensors, require_disk
+from harness.checkpoints.tensorfile import DTYPE_CODES, require_disk
+from harness.checkpoints.weightfiles import choose_files, open_safetensors
 from harness.errors import BadInput
 
-_SHARD = re.compile(r"(?P<stem>.+)-\d+-of-(?P<count>\d+)")
 _HEAD = "lm_head.weight"
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise BadInput(f"{path} cannot be read: {getattr(error, 'strerror', error)}.") from None
-    if not isinstance(content, dict):
-        raise BadInput(f"{path} must hold a JSON object.")
-    return content
 
 
 def read_checkpoint(found: list[Path], config: dict[str, Any], scratch: Path) -> dict[str, Tensor]:
     """The tensors that transformers would load from these weight files, by name."""
-    files, promised = _choose_files(found)
+    files, promised = choose_files(found)
     tensors: dict[str, Tensor] = {}
     for file in files:
         part = _read_safetensors(file) if file.suffix == ".safetensors" else _read_pickle(file, scratch)
@@ -58,32 +47,13 @@ def _location(tensor: Tensor) -> tuple:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _choose_files(found: list[Path]) -> tuple[list[Path], set[str]]:
-    """The files to read, and the tensors that their index promises. Like transformers, prefer the single file."""
-    folder = found[0].parent
-    single = folder / ("model.safetensors" if found[0].suffix == ".safetensors" else "pytorch_model.bin")
-    if single in found:
-        return [single], set()
-    index = folder / f"{single.name}.index.json"
-    if index.exists():
-        weight_map = read_json(index).get("weight_map")
-        if not isinstance(weight_map, dict) or not weight_map:
-            raise BadInput(f"{index} has no weight_map.")
-        names = sorted(set(map(str, weight_map.values())))
-        if absent := [name for name in names if name not in {file.name for file in found}]:
-            raise BadInput(f"The shard {absent[0]} is missing from {folder}.\nDownload or copy it again.")
-        return [folder / name for name in names], set(weight_map)
-    sets = {(match["stem"], int(match["count"])) if (match := _SHARD.fullmatch(f.stem)) else (f.stem, 1) for f in found}
-    if len(sets) > 1:
-        raise BadInput(f"{folder} holds several sets of weights, and no index.\nKeep one set, and move the others.")
-    if (expected := sets.pop()[1]) != len(found):
-        raise BadInput(f"A shard is missing: {folder} has {len(found)} of {expected}.\nDownload or copy it again.")
-    return found, set()
-
-
 def _read_safetensors(path: Path) -> dict[str, Tensor]:
-    with open_tensors(path) as file:
-        return {name: file.get_tensor(name) for name in file.offset_keys()}
+    try:
+        with open_safetensors(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.offset_keys()}
+    except RuntimeError as error:
+        _refuse_if_unmappable(path, error)
+        raise
 
 
 def _read_pickle(path: Path, scratch: Path) -> dict[str, Tensor]:
@@ -109,6 +79,7 @@ def _load_pickle(path: Path, mapped: bool) -> Any:
         with warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except Exception as error:  # damaged bytes can raise nearly anything in an unpickler
+        _refuse_if_unmappable(path, error)
         named = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
         if named:
             raise BadInput(
@@ -116,3 +87,11 @@ def _load_pickle(path: Path, mapped: bool) -> Any:
                 "Get the weights as a plain state dict from someone whom you trust."
             ) from None
         raise BadInput(f"{path} is truncated, or is not a PyTorch checkpoint.\nDownload or copy it again.") from None
+
+
+def _refuse_if_unmappable(path: Path, error: Exception) -> None:
+    if "unable to mmap" in str(error):
+        raise BadInput(
+            f"{path} ({path.stat().st_size / 1e9:,.0f} GB) cannot be mapped, as it is larger than memory plus swap.\n"
+            "Add swap, which will stay unused, or convert it on a larger machine."
+        ) from None

@@ -6,16 +6,16 @@ import mmap
 import os
 import shutil
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from harness.checkpoints.weightfiles import open_safetensors
 from harness.errors import BadInput
 
 DTYPE_CODES = {
@@ -41,6 +41,7 @@ DTYPE_CODES = {
 MAX_HEADER_BYTES = 100_000_000  # the library opens no larger one
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 _LARGE_BYTES = 2**20
+_COMPARED_BYTES = 2**18  # stays in a core's own cache
 _LENGTH = struct.Struct("<Q")
 
 
@@ -56,41 +57,54 @@ def entry_bytes(name: str, dimensions: int) -> int:
 
 
 class TensorWriter:
-    """Streams tensors into a file that takes its name only on `finish`, so that a killed writer leaves none.
+    """Streams tensors into a file that takes its name only when it is whole, so that a killed writer leaves none.
 
-    The header comes first in the file but is known last, so room is left for it.
+    Either `add` each tensor and `finish`, or, where all are known beforehand, `declare` each, `write_header`,
+    `fill` them in any order and from any thread, and `publish`. The header comes first in the file but may be known
+    last, so room is left for it.
     """
 
-    def __init__(self, path: Path, header_bytes: int) -> None:
+    def __init__(self, path: Path, header_bytes: int = 0) -> None:
         self.path = path
-        self._draft = path.with_name(f"{path.name}.partial")
+        self.draft = path.with_name(f"{path.name}.partial")
         self._room = _aligned(header_bytes)
         self._entries: dict[str, dict] = {}
         self._size = 0
-        self._file = self._draft.open("w+b")
-        self._file.seek(_LENGTH.size + self._room)
+        self._file = self.draft.open("w+b")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._draft.unlink(missing_ok=True)
+        self.draft.unlink(missing_ok=True)
         self._file.close()
 
     def add(self, name: str, tensor: Tensor) -> None:
-        if name in self._entries:
-            raise KeyError(f"{name} is already in {self.path}")
-        data = raw_bytes(tensor)
-        if len(data) >= _LARGE_BYTES:
-            self._prepare_for(data)
-        start, self._size = self._size, self._size + self._file.write(data)
-        self._entries[name] = {
-            "dtype": DTYPE_CODES[tensor.dtype],
-            "shape": list(tensor.shape),
-            "data_offsets": [start, self._size],
-        }
+        self.declare(name, tensor.dtype, tensor.shape)
+        self.fill(name, tensor)
 
     def finish(self, metadata: Mapping[str, str]) -> None:
+        self.write_header(metadata)
+        self.publish()
+
+    def declare(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> None:
+        if name in self._entries:
+            raise KeyError(f"{name} is already in {self.path}")
+        start, self._size = self._size, self._size + math.prod(shape) * dtype.itemsize
+        self._entries[name] = {"dtype": DTYPE_CODES[dtype], "shape": list(shape), "data_offsets": [start, self._size]}
+
+    def fill(self, name: str, values: Tensor, start: int = 0) -> None:
+        """Write the elements of the flattened tensor from `start` on."""
+        data = raw_bytes(values)
+        offset = _LENGTH.size + self._room + self._entries[name]["data_offsets"][0] + start * values.itemsize
+        if len(data) >= _LARGE_BYTES:
+            # A write is three times faster if it meets no unmapped page in its source, and no block to allocate.
+            np.frombuffer(data, np.uint8)[:: mmap.PAGESIZE].max()
+            with suppress(AttributeError, OSError):  # not every system has it, and a full disk fails the write anyway
+                os.posix_fallocate(self._file.fileno(), offset, len(data))
+        self._write(data, offset)
+
+    def write_header(self, metadata: Mapping[str, str]) -> None:
         # transformers refuses a file that has no `format`.
         content = {"__metadata__": {"format": "pt", **metadata}, **self._entries}
         header = json.dumps(content, separators=(",", ":")).encode()
@@ -98,33 +112,36 @@ class TensorWriter:
             raise BadInput(f"{len(self._entries):,} tensors are more than one safetensors file can list.")
         if len(header) > self._room:
             self._make_room(_aligned(len(header)))
-        self._file.seek(0)
-        self._file.write(_LENGTH.pack(self._room) + header.ljust(self._room))
-        self._file.close()
-        self._draft.replace(self.path)
+        self._write(memoryview(_LENGTH.pack(self._room) + header.ljust(self._room)), 0)
+        self._file.truncate(_LENGTH.size + self._room + self._size)
 
-    def _prepare_for(self, data: memoryview) -> None:
-        """A write is three times faster if it meets no unmapped page in its source, and no block to allocate."""
-        np.frombuffer(data, np.uint8)[:: mmap.PAGESIZE].max()
-        with suppress(AttributeError, OSError):  # not every system has it, and a full disk fails the write anyway
-            os.posix_fallocate(self._file.fileno(), self._file.tell(), len(data))
+    def publish(self) -> None:
+        self._file.close()
+        self.draft.replace(self.path)
+
+    def _write(self, data: memoryview, offset: int) -> None:
+        while data:  # one call writes at most 2 GB
+            written = os.pwrite(self._file.fileno(), data, offset)
+            data, offset = data[written:], offset + written
 
     def _make_room(self, room: int) -> None:
-        self._draft.unlink()  # it stays readable while it is open
+        self.draft.unlink()  # it stays readable while it is open
         with self._file as old:
-            self._file = self._draft.open("w+b")
+            self._file = self.draft.open("w+b")
             old.seek(_LENGTH.size + self._room)
             self._file.seek(_LENGTH.size + room)
             shutil.copyfileobj(old, self._file, 2**24)
+        self._file.flush()
         self._room = room
 
 
 class TensorReader:
-    """Reads any run of a tensor's elements. Nothing is mapped, so memory does not grow with what has been read."""
+    """Reads any run of a tensor's elements, from any thread. Memory does not grow with what has been read."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with open_tensors(path) as checked:  # the library checks every offset against the file's length
+        # The library checks every offset. For torch, it would also map the file in a way that memory must cover.
+        with open_safetensors(path, "np") as checked:
             self.metadata: dict[str, str] = checked.metadata() or {}
         self._file = path.open("rb")
         (length,) = _LENGTH.unpack(self._file.read(_LENGTH.size))
@@ -150,21 +167,30 @@ class TensorReader:
         """Elements from `start` to `stop` of the flattened tensor."""
         count = math.prod(self.shape(name))
         values = torch.empty(min(count if stop is None else stop, count) - start, dtype=self.dtype(name))
-        self._file.seek(self._start + self._entries[name]["data_offsets"][0] + start * values.itemsize)
-        if self._file.readinto(raw_bytes(values)) != values.nbytes:
-            raise BadInput(f"{self.path} was cut short while it was being read.")
+        self._read_into(raw_bytes(values), self._offset(name, start))
         return values
 
+    def holds(self, name: str, values: Tensor, start: int = 0) -> bool:
+        """Whether the elements from `start` on are these, bit for bit."""
+        data, offset = raw_bytes(values), self._offset(name, start)
+        stored = bytearray()
+        for first in range(0, len(data), _COMPARED_BYTES):
+            expected = data[first : first + _COMPARED_BYTES]
+            if len(stored) != len(expected):
+                stored = bytearray(len(expected))
+            self._read_into(memoryview(stored), offset + first)
+            if stored != expected:  # a bytearray compares with memcmp, and a memoryview byte by byte
+                return False
+        return values.dtype == self.dtype(name)
 
-def open_tensors(path: Path) -> safe_open:
-    try:
-        return safe_open(os.fspath(path), "pt")
-    except SafetensorError as error:
-        raise BadInput(
-            f"{path} is truncated, or is not a safetensors file ({error}).\nCopy or make it again."
-        ) from None
-    except OSError as error:
-        raise BadInput(f"{path} cannot be read: {error.strerror or error}.") from None
+    def _offset(self, name: str, element: int) -> int:
+        return self._start + self._entries[name]["data_offsets"][0] + element * self.dtype(name).itemsize
+
+    def _read_into(self, buffer: memoryview, offset: int) -> None:
+        while buffer:  # one call reads at most 2 GB
+            if not (count := os.preadv(self._file.fileno(), [buffer], offset)):
+                raise BadInput(f"{self.path} was cut short while it was being read.")
+            buffer, offset = buffer[count:], offset + count
 
 
 def require_disk(folder: Path, needed: int, what: str, remedy: str) -> None:

@@ -9,6 +9,7 @@ from harness.checkpoints.sources import fetch_weights, locate
 from harness.cli.options import share_cores
 from harness.config import DTYPE_ALIASES, DTYPE_BYTES
 from harness.errors import BadInput, require_choice
+from harness.importing import lasting_imports
 from harness.terminal import plain
 
 
@@ -39,7 +40,8 @@ def main(argv: list[str]) -> int:
         with drafted(target) as draft:
             weights = fetch_weights(args.source, folder)
             share_cores()
-            from harness.checkpoints.converting import check_load, convert
+            with lasting_imports():
+                from harness.checkpoints.converting import check_load, convert
 
             done = convert(folder, weights, draft, args.shards, max_bytes, dtype)
             if args.check_load:

@@ -1,11 +1,9 @@
 """The files that a sweep's models need, each found, fetched and checked once."""
 
-import json
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
 from harness.checkpoints.sources import content_id, fetch_weights, is_from_hub, locate
+from harness.checkpoints.weightfiles import check_whole
 from harness.config import Model
 from harness.errors import BadInput
 from harness.worker.job import Source
@@ -40,7 +38,7 @@ class Files:
         source = self._source(model.name, model.revision)
         folder = Path(source.folder)
         if model.weights == "pretrained" and source.folder not in self._fetched and (download or not source.from_hub):
-            _check_whole(fetch_weights(model.name, folder))
+            check_whole(fetch_weights(model.name, folder))
             self._fetched.add(source.folder)
         source.revision = source.revision or content_id(folder)
 
@@ -49,17 +47,3 @@ class Files:
             folder, from_hub = locate(name, revision), is_from_hub(name)
             self._sources[name, revision] = Source(name, str(folder), from_hub, folder.name if from_hub else None)
         return self._sources[name, revision]
-
-
-def _check_whole(files: list[Path]) -> None:
-    folder = files[0].parent
-    single = folder / ("model.safetensors" if files[0].suffix == ".safetensors" else "pytorch_model.bin")
-    index = single.with_name(f"{single.name}.index.json")
-    try:
-        names = [single.name] if single.exists() else json.loads(index.read_bytes())["weight_map"].values()
-        for path in (folder / name for name in sorted(set(names))):
-            index = path  # for the message
-            with safe_open(path, "np") if path.suffix == ".safetensors" else path.open("rb"):
-                pass
-    except (OSError, SafetensorError, ValueError, KeyError) as error:
-        raise BadInput(f"{index} is missing or damaged: {error}\nDownload or copy the checkpoint again.") from error

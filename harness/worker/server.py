@@ -2,7 +2,6 @@
 
 import ctypes
 import faulthandler
-import gc
 import importlib
 import os
 import re
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from harness.channel import Channel, Message, channel_pair, readable
+from harness.importing import lasting_imports
 from harness.worker.job import remove_leftovers
 
 _PR_SET_PDEATHSIG = 1
@@ -25,12 +25,9 @@ def main(argv: list[str]) -> int:
     supervisor = Channel(socket.socket(fileno=int(argv[0])))
     if sys.platform == "linux":  # elsewhere it is not safe to fork once torch is imported
         cores = os.sched_getaffinity(0)
-        gc.disable()  # collecting during the imports only slows them
-        with suppress(Exception):  # the worker meets the same error, and reports it
+        with lasting_imports(), suppress(Exception):  # the worker meets the same error, and reports it
             importlib.import_module("harness.worker.main")
         os.sched_setaffinity(0, cores)  # with OMP_PROC_BIND, importing torch has pinned this thread to one
-        gc.freeze()
-        gc.enable()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that a running child is cleaned up
     signal.signal(signal.SIGCHLD, lambda *_: None)  # only a handled signal writes to the wake-up socket
     supervisor.send("ready")

@@ -1,4 +1,5 @@
 import json
+import mmap
 import shutil
 import signal
 import subprocess
@@ -196,6 +197,13 @@ def test_the_target_must_be_new_or_empty_and_outside_the_source(convert, source,
         assert "Another conversion" in convert(source, tmp_path / "busy").err
 
 
+def test_a_tensor_of_many_pieces_keeps_its_order(convert, tmp_path):
+    tensors = {"wide": torch.randn(3, 2**20 + 7), "turned": torch.randn(2**10, 2**11 + 3).T}
+    assert convert(checkpoint(tmp_path / "source", tensors), tmp_path / "target", "--dtype=bf16").code == 0
+    expected = {name: tensor.bfloat16() for name, tensor in tensors.items()}
+    torch.testing.assert_close(stored(tmp_path / "target"), expected, rtol=0, atol=0)
+
+
 def test_too_little_disk_is_refused(convert, tmp_path):
     huge = torch.ones(1).expand(shutil.disk_usage(tmp_path).total)
     assert "GB free" in convert(checkpoint(tmp_path / "source", {"huge": huge}), tmp_path / "target").err
@@ -208,18 +216,17 @@ def test_check_load_notices_a_missing_weight(convert, tiny, tmp_path):
     assert not (tmp_path / "target").exists()
 
 
-@pytest.mark.parametrize("offset", [-1, -13])
+@pytest.mark.parametrize("offset", [-1, -(2**23) - 13])
 def test_one_wrong_bit_on_disk_keeps_the_target_from_appearing(convert, tmp_path, monkeypatch, offset):
-    finish = TensorWriter.finish
+    fill = TensorWriter.fill
 
-    def finish_badly(writer, metadata):
-        finish(writer, metadata)
-        content = bytearray(writer.path.read_bytes())
-        content[offset] ^= 1
-        writer.path.write_bytes(content)
+    def fill_badly(writer, *piece):
+        fill(writer, *piece)
+        with writer.draft.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
+            content[offset] |= 64
 
-    monkeypatch.setattr(TensorWriter, "finish", finish_badly)
-    done = convert(checkpoint(tmp_path / "source", {"w": torch.ones(5)}), tmp_path / "target")
+    monkeypatch.setattr(TensorWriter, "fill", fill_badly)
+    done = convert(checkpoint(tmp_path / "source", {"w": torch.zeros(2**22 + 5)}), tmp_path / "target")
     assert (done.code, "did not read back" in done.err) == (1, True)
     assert names_in(tmp_path) == ["source"]
 

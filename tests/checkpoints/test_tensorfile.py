@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -44,3 +46,13 @@ def test_an_unfinished_file_never_has_its_name(tmp_path):
         assert not (tmp_path / "t.safetensors").exists()
         writer.add("a", torch.ones(3))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_file_larger_than_memory_is_written_and_read(tmp_path):
+    count, tail = 2**40, torch.arange(5, dtype=torch.uint8)
+    with TensorWriter(tmp_path / "sparse.safetensors") as writer:
+        writer.declare("a", torch.uint8, [count])
+        writer.write_header({})
+        writer.fill("a", tail, count - 5)
+        with closing(TensorReader(writer.draft)) as reader:
+            assert reader.read("a", count - 6).tolist() == [0, 0, 1, 2, 3, 4]

@@ -73,7 +73,7 @@ def test_cuda_is_never_replaced_by_the_cpu(sweep, tiny):
         (lambda folder: (folder / "config.json").unlink(), "not a transformers checkpoint"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "has no tokenizer"),
         (lambda folder: (folder / "model.safetensors").rename(folder / "model.gguf"), "no weights in a form"),
-        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "missing or damaged"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "is truncated"),
         (shutil.rmtree, "does not exist"),
     ],
 )
