@@ -47,7 +47,7 @@ class _Scope:
     seen: float = 0.0  # the worst error that it has been handed so far
     unseen: bool = False
     gain: float = 1.0
-    blind: bool = False  # whether a child's output could not be compared
+    blind: bool = False  # whether some of what ran in it could not be compared
 
 
 class Walk:
@@ -69,7 +69,7 @@ class Walk:
 
     def run(self) -> list[Finding]:
         steps = min(self.reference.tokens.shape[1], self.subject.tokens.shape[1])
-        outside = _Scope(None, unseen=True)
+        outside = _Scope(None, unseen=True, blind=ROOT not in self.reference.modules)
         for index in self._children[None]:
             if self.reference.calls[index].step < steps:
                 self._visit(index, outside)
@@ -82,8 +82,8 @@ class Walk:
         given = self._compare(call, partner, "inputs")
         if given:
             finding.inherited = max(map(_carried, given))
-            blamed = outer.finding or finding
-            self._judge(blamed, given, outer, f"before {call.module}" if outer.finding else "before it")
+            before = f"before {call.module}" + ", maybe in what could not be compared" * outer.blind
+            self._judge(outer.finding or finding, given, outer, before if outer.finding else "before it")
         inputs_unknown = not given and bool(self._activations(call, "inputs") or call.module == LOGITS)
         scope = self._open_scope(finding, outer, inputs_unknown)
         for child in self._children[index]:
@@ -95,9 +95,8 @@ class Walk:
             if not self._replay(finding, partner, index, given):
                 self._judge(finding, returned, scope, "in it, or in what could not be compared before it" * scope.blind)
             outer.seen = max(outer.seen, *map(_carried, returned))
-            if (
-                outer.finding is None or outer.finding.call.module == ROOT
-            ):  # the head gets one position, maybe the worst
+            if outer.finding is None or outer.finding.call.module == ROOT:
+                # The head gets one position, maybe the worst.
                 outer.seen = max(outer.seen, *(float(error.by_row.max()) for error in returned))
         else:
             finding.reason = self._why_not(call, partner)

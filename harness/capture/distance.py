@@ -12,14 +12,14 @@ from torch import Tensor
 class Error:
     """Over the elements that are finite in both."""
 
-    absolute: float  # the largest difference
-    relative: float  # ‖difference‖ ÷ ‖reference‖
+    absolute: float | None  # the largest difference, or None if there is no such element
+    relative: float | None  # ‖difference‖ ÷ ‖reference‖
     cosine: float | None
     nan: int
     inf: int
     reference_nan: int
     reference_inf: int
-    mismatched: int  # elements that are finite in only one of the two
+    mismatched: int  # NaNs and infinities that the other lacks
     by_row: Tensor  # the relative error of each token's vector
     mean_square: float  # of the reference
 
@@ -34,12 +34,12 @@ def measure(chunks: Iterable[tuple[Tensor, Tensor]], real_rows: Tensor | None = 
     parts, width = [], 1
     for reference, subject in chunks:
         width = reference.shape[1]
-        counts = torch.zeros(len(reference), 5, dtype=torch.float64)
+        counts = torch.zeros(len(reference), 6, dtype=torch.float64)
         if not (reference.sum() + subject.sum()).isfinite():
-            one_sided = reference.isfinite() != subject.isfinite()
-            kinds = (subject.isnan(), subject.isinf(), reference.isnan(), reference.isinf(), one_sided)
-            counts = torch.stack([kind.sum(1) for kind in kinds], 1).double()
             finite = reference.isfinite() & subject.isfinite()
+            unlike = ~finite & ~reference.isclose(subject, equal_nan=True)
+            kinds = (subject.isnan(), subject.isinf(), reference.isnan(), reference.isinf(), unlike, ~finite)
+            counts = torch.stack([kind.sum(1) for kind in kinds], 1).double()
             reference, subject = reference.where(finite, 0), subject.where(finite, 0)
         difference = subject - reference
         norms = [torch.linalg.vector_norm(values, dim=1) for values in (reference, subject, difference)]
@@ -48,13 +48,15 @@ def measure(chunks: Iterable[tuple[Tensor, Tensor]], real_rows: Tensor | None = 
     if real_rows is not None:
         rows = rows[real_rows]
     references, subjects, differences = rows[:, :3].square().sum(0).tolist()
-    nan, inf, reference_nan, reference_inf, mismatched = rows[:, 4:].sum(0).long().tolist()
+    nan, inf, reference_nan, reference_inf, mismatched, left_out = rows[:, 4:].sum(0).long().tolist()
+    any_finite = left_out < len(rows) * width
+    relative = math.sqrt(differences / references) if references else math.inf if differences else 0.0
     # A row of nearly nothing has no meaningful error of its own.
     floor = max(float(rows[:, 0].median()) / 100, 1e-30)
     product = math.sqrt(references) * math.sqrt(subjects)
     return Error(
-        absolute=float(rows[:, 3].max()),
-        relative=math.sqrt(differences / references) if references else math.inf if differences else 0.0,
+        absolute=float(rows[:, 3].max()) if any_finite else None,
+        relative=relative if any_finite else None,
         cosine=max(-1.0, min(1.0, (references + subjects - differences) / 2 / product)) if product else None,
         nan=nan,
         inf=inf,

@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from harness.analysis.formats import Block, Grid, Listing, at_most, counted, number
-from harness.capture.layout import LOGITS
+from harness.capture.layout import LOGITS, ROOT
 
 _RANKED = 10
 
@@ -15,21 +15,28 @@ def diff_blocks(result: dict[str, Any], every_module: bool) -> list[Block]:
     compared = [record for record in records.values() if record["comparable"]]
     sides = [f"{side}: {_describe(result[side])}" for side in ("reference", "subject")]
     if every_module:
-        title, shown = "Every module, in the order in which they return:", compared
+        title = "Every module, in the order in which they return:"
+        shown = [record for record in records.values() if record["comparable"] or record["diverges"]]
     else:
-        title = "The modules that add the most error, then the logits (--all lists every module):"
-        shown = [records[name] for name in dict.fromkeys([*result["ranking"][:_RANKED], LOGITS]) if name in records]
+        title = "Modules by the error that they add, those that diverge first (--all lists every module):"
+        names = dict.fromkeys([*result["ranking"][:_RANKED], result["first_divergence"], LOGITS])
+        shown = [records[name] for name in names if name in records]
     left_out = defaultdict(list)
     for record in records.values():
         if not record["comparable"]:
             left_out[record["reason"]].append(record["module"])
     notes = [f"{side}: {text}" for side in ("reference", "subject") for text in result[side]["missing"]]
+    if not records.get(ROOT, {}).get("comparable"):
+        notes.append("Only part of the model was compared. A fault elsewhere shows only if it is large.")
+    if spoilt := next((record for record in compared if _is_spoilt_in_both(record)), None):
+        notes.append(f"Both captures hold NaN or Inf, first in {spoilt['module']}.")
     if not result["reference"]["weights"]:
         notes.append("Added error is output error minus input error. With capture=full, it is found by replay.")
     if result["reference"]["steps"] != result["subject"]["steps"]:
         notes.append("Only the steps that both captures hold were compared.")
     reasons = [
-        f"{counted(len(names), 'module')}, {why}: {', '.join(at_most(names, 3))}" for why, names in left_out.items()
+        f"{counted(len(some), 'module')}, {why}: {', '.join(some if every_module else at_most(some, 3))}"
+        for why, some in left_out.items()
     ]
     return [
         _headline(result, compared),
@@ -80,6 +87,10 @@ def _headline(result: dict[str, Any], compared: list[dict[str, Any]]) -> str:
     return f"No divergence beyond what rounding in {dtypes} explains ({scope})."
 
 
+def _is_spoilt_in_both(record: dict[str, Any]) -> bool:
+    return bool((record["nan"] or record["inf"]) and (record["reference_nan"] or record["reference_inf"]))
+
+
 def _describe(capture: dict[str, Any]) -> str:
     facts = [capture["dtype"], capture["quant"], counted(capture["ranks"], "rank"), capture["weights"] and "weights"]
     return f"{capture['path']} ({', '.join(filter(None, facts))})"
@@ -88,7 +99,7 @@ def _describe(capture: dict[str, Any]) -> str:
 def _grid(records: list[dict[str, Any]]) -> Grid:
     def counts(record: dict[str, Any], kind: str) -> str:
         mine, theirs = record[kind], record[f"reference_{kind}"]
-        return f"{mine} (reference {theirs})" if theirs else str(mine or 0)
+        return f"{mine} (reference {theirs})" if theirs else "" if mine is None else str(mine)
 
     return [
         {

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from harness.capture.diffing import Finding, Walk
-from harness.capture.layout import LOGITS
 from harness.capture.reading import RankFile, open_capture
 from harness.errors import BadInput
 
@@ -90,7 +89,7 @@ def _module_record(name: str, calls: list[Finding]) -> dict[str, Any]:
     most = max(calls, key=lambda finding: finding.added)
     return record | {
         "inherited": most.inherited,
-        "added": most.added if name != LOGITS or diverges else 0.0,
+        "added": most.added,
         "replayed": most.replayed,
         "excess": max(finding.excess for finding in calls),
         "diverges": diverges,

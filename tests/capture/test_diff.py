@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harness.capture import reading
+from harness.capture.distance import measure
 from harness.capture.verdict import diff
 from harness.cli.main import main
 from harness.errors import BadInput
@@ -109,6 +110,23 @@ def test_a_nan_in_decoding_is_counted_and_traced_to_its_source(load, tmp_path):
     assert [(r["module"], r["nan"], r["inf"]) for r in result["modules"] if r["diverges"]] == [(DOWN, 2, 1)]
 
 
+def test_an_output_with_no_finite_value_has_no_error_of_zero(load, tmp_path, capsys):
+    model = load()
+    reference = capture(model, tmp_path / "a")
+    with scaled(model, DOWN, torch.nan):
+        spoilt = capture(model, tmp_path / "b")
+    record = by_module(diff(reference, spoilt))[DOWN]
+    assert (record["diverges"], record["absolute"], record["relative"]) == (True, None, None)
+    assert main(["diff", str(spoilt), str(spoilt)]) == 0
+    assert f"Both captures hold NaN or Inf, first in {DOWN}." in capsys.readouterr().out
+
+
+def test_a_nan_or_an_infinity_matches_only_its_like():
+    inf, nan = torch.inf, torch.nan
+    reference, subject = torch.tensor([[[inf, nan, 1, inf, inf]], [[inf, nan, 2, -inf, nan]]]).double()
+    assert measure([(reference, subject)]).mismatched == 2
+
+
 def test_padding_is_not_compared(load, tmp_path):
     model, mask = load("qwen3"), torch.ones_like(IDS)
     mask[0, :5] = 0
@@ -146,6 +164,33 @@ def test_a_fault_outside_the_captured_modules_still_shows(load, tmp_path):
     with scaled(model, "model.layers.0.mlp.up_proj"):
         result = diff(reference, capture(model, tmp_path / "b", modules="*.1.mlp"))
     assert (result["first_divergence"], result["place"]) == ("model.layers.1.mlp", "before it")
+
+
+def test_the_logits_answer_for_what_a_narrow_capture_left_out(load, tmp_path, capsys):
+    model = load(dtype="bfloat16")
+    reference = capture(model, tmp_path / "a", modules="*.0.mlp")
+    with scaled(model, "lm_head", 1.125):
+        small = capture(model, tmp_path / "b", modules="*.0.mlp")
+    assert by_module(diff(reference, small))["(logits)"]["added"] == approx(0.125, abs=0.01)
+    main(["diff", str(reference), str(small)])
+    assert "Only part of the model was compared" in capsys.readouterr().out
+    with scaled(model, DOWN, 5):
+        result = diff(reference, capture(model, tmp_path / "c", modules="*.0.mlp"))
+    assert result["first_divergence"] == "(logits)"
+    assert "what could not be compared" in result["place"]
+
+
+def test_the_table_holds_the_module_that_the_headline_names(load, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("harness.capture.presenting._RANKED", 1)
+    model, first = load(), "model.layers.0.mlp.up_proj"
+    reference = str(capture(model, tmp_path / "a", weights=True))
+    with scaled(model, first, 1.1), scaled(model, DOWN, 2):
+        whole, narrow = capture(model, tmp_path / "b"), capture(model, tmp_path / "c", modules="*.1.mlp")
+    for words, name in (([str(whole)], first), ([str(narrow), "--all"], "model.layers.1")):
+        assert main(["diff", reference, *words]) == 1
+        headline, *lines = capsys.readouterr().out.splitlines()
+        assert headline.startswith(f"First divergence: {name},")
+        assert [name, "diverges"] in [line.split()[:2] for line in lines]
 
 
 def rewritten(source, target, **changes):
