@@ -1,5 +1,6 @@
 """The report's first lines: the fastest config whose output is still faithful."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -91,19 +92,24 @@ def _answer(pools: list[Pool], names: Names) -> Answer:
     remarks = [f"Warning: {warning}" for warning in best.warnings]
     rivals = next(group for group in grouped(pools, names, is_work_setting).values() if best in group)
     if runner_up := next((pool for pool in rivals if pool is not best and pool.fidelity == best.fidelity), None):
-        remarks.append(_lead(best, runner_up, names, len(rivals) - 1))
+        remarks.append(_lead(best, runner_up, names, rivals))
     if rivals[0] is not best:
         ratio, word = speed(rivals[0]) / speed(best), rivals[0].fidelity
         remarks.append(f"{names.name(rivals[0])} is {ratio:.2f}x as fast, but its output is {word}.")
     return Answer(claim, names.name(best), ", ".join(figures), remarks, best.fidelity == FAITHFUL)
 
 
-def _lead(best: Pool, runner_up: Pool, names: Names, rivals: int) -> str:
+def _lead(best: Pool, runner_up: Pool, names: Names, rivals: list[Pool]) -> str:
     pair = Pair(runner_up, best, "tokens_per_s")
-    interval = pair.estimate.interval(rivals) if pair.estimate else None
-    lead = f"It is {speed(best) / speed(runner_up):.2f}x as fast as the next, {names.name(runner_up)}"
+    interval = pair.estimate.interval(len(rivals) - 1) if pair.estimate else None
+    # The estimate, as in `compare`. Medians also count rounds that the two did not share, so theirs may lie outside.
+    ratio = math.exp(pair.estimate.difference) if pair.estimate and interval else speed(best) / speed(runner_up)
+    kind = "" if rivals.index(runner_up) == rivals.index(best) + 1 else f" that is {best.fidelity}"
+    lead = f"It is {ratio:.2f}x as fast as the next{kind}, {names.name(runner_up)}"
     if interval is None:
         return f"{lead}. One round cannot show that the lead is real: measure with measure.rounds=5."
+    if interval[1] < 1:
+        return f"{lead}: it has the higher median, but lost the rounds that compare the two. Try --last."
     if interval[0] <= 1:
         return f"{lead}, but these rounds cannot tell that from noise."
     runs = "" if pair.interleaved else ", from separate runs"

@@ -2,6 +2,7 @@
 
 import html
 import math
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,11 +13,18 @@ import numpy as np
 from harness.analysis import quality
 from harness.analysis.answer import grouped, is_work_setting, speed
 from harness.analysis.formats import shorten
-from harness.analysis.naming import Names, phrase
+from harness.analysis.naming import Names, as_text, differences, phrase
 from harness.analysis.pooling import Pool
+from harness.terminal import plain
 
 MOST_BARS, MOST_LINES, MOST_VIEWS = 20, 10, 30
+LABEL_WIDTH = 80
 KL_FLOOR = 1e-7  # a logarithmic axis has no zero
+# What changes in an environment with the number of ranks, and so cannot tell one line from another.
+_FOLLOWS_RANKS = (
+    *("threads", "binding", "hosts", "unlike_hosts", "local_ranks", "usable_cores", "backend."),
+    *("variables.OMP_NUM_THREADS", "variables.NCCL_SOCKET_IFNAME"),
+)
 COLOURS = {
     quality.FAITHFUL: "#1b7f5c",
     quality.DEGRADED: "#e08a1e",
@@ -58,7 +66,7 @@ def charts(measured: Sequence[Pool], names: Names) -> list[Chart]:
         Chart(
             "Speed against fidelity",
             "Up and to the left is better. The line is the Pareto front: nothing beats its points on both. "
-            f"The dotted line is the limit of faithful output. A kl under {KL_FLOOR:g} is drawn there.",
+            f"The dotted line is the limit of faithful output. A kl under {KL_FLOOR:g} is drawn at {KL_FLOOR:g}.",
             views(_pareto, overall=False),
         ),
         Chart(
@@ -76,6 +84,9 @@ def charts(measured: Sequence[Pool], names: Names) -> list[Chart]:
         ),
         Chart("Memory", f"Of the largest rank.{fastest}", views(_memory)),
     ]
+    for chart in found:
+        if len(chart.views) >= MOST_VIEWS:
+            chart.caption += f" The menu holds at most {MOST_VIEWS} workloads: reach others with --where."
     return [chart for chart in found if chart.views]
 
 
@@ -124,7 +135,7 @@ def _pareto(pools: list[Pool], name: Naming) -> Figure | None:
             "mode": "markers+text",
             **_xy([points[pool] for pool in some]),
             "hovertext": [_text(name(pool)) for pool in some],
-            "text": [_text(name(pool), 50) if len(points) <= 6 or points[pool] in front else "" for pool in some],
+            "text": [_text(shorten(name(p), 50)) if len(points) <= 6 or points[p] in front else "" for p in some],
             "textposition": ["top right" if points[pool][0] == front[0][0] else "top left" for pool in some],
             "cliponaxis": False,
             "marker": {"color": COLOURS[word], "size": 11},
@@ -146,11 +157,13 @@ def _scaling(
     for work, pools in grouped(measured, names, lambda key: is_work_setting(key) and key not in along).items():
         lines: dict[tuple, dict[int, Pool]] = defaultdict(dict)
         for pool in sorted(pools, key=lambda pool: pool.latest["started_at"]):
-            versions = tuple(value for key, value in pool.environment.items() if key.startswith("versions."))
-            lines[name(pool), pool.config.get("threads"), versions][pool.value(along[0]) or 0] = pool
+            lines[name(pool), *sorted(_conditions(pool).items())][pool.value(along[0]) or 0] = pool
         several = [[line[at] for at in sorted(line)] for line in lines.values() if len(line) > 1]
         several.sort(key=lambda line: -max(map(speed, line)))
-        traces = [_scaling_line(line, name(line[0]), column) for line in several[:MOST_LINES]]
+        drawn = several[:MOST_LINES]
+        traces = [
+            _scaling_line(line, _line_name(line[0], [other[0] for other in drawn], name), column) for line in drawn
+        ]
         if traces and len(views) < MOST_VIEWS:
             figure = _figure(traces, title, "tokens/s", legend={"orientation": "v"})
             if column == "ranks":
@@ -160,6 +173,18 @@ def _scaling(
                 }
             views.append((work, figure))
     return views
+
+
+def _conditions(pool: Pool) -> dict[str, str]:
+    """What the points of one line must share, besides their name."""
+    steady = {key: value for key, value in pool.environment.items() if not key.startswith(_FOLLOWS_RANKS)}
+    known = {"threads": pool.config.get("threads") or "auto", **steady}
+    return {key: as_text(value) for key, value in known.items() if value is not None}
+
+
+def _line_name(pool: Pool, all_lines: list[Pool], name: Naming) -> str:
+    keys = differences([_conditions(other) for other in all_lines if name(other) == name(pool)])
+    return f"{name(pool)} {phrase({key: _conditions(pool).get(key, 'none') for key in keys})}".strip()
 
 
 def _scaling_line(line: list[Pool], name: str, column: str) -> Figure:
@@ -213,9 +238,10 @@ def _by_fidelity(pools: list[Pool]) -> dict[str, list[Pool]]:
     return {word: some for word in COLOURS if (some := [pool for pool in pools if pool.fidelity == word])}
 
 
-def _text(text: str, width: int = 100) -> str:
-    """Plotly reads tags in its labels, links among them."""
-    return html.escape(shorten(text, width), quote=False)
+def _text(text: str) -> str:
+    """Wrapped, not cut, since two names may differ only at their ends. Plotly reads tags, links among them."""
+    lines = textwrap.wrap(plain(text), LABEL_WIDTH, break_on_hyphens=False)
+    return "<br>".join(html.escape(line, quote=False) for line in lines)
 
 
 def _xy(points: Sequence[tuple[float, float]]) -> dict[str, Any]:
@@ -223,8 +249,10 @@ def _xy(points: Sequence[tuple[float, float]]) -> dict[str, Any]:
 
 
 def _sideways(traces: list[Figure], pools: list[Pool], name: Naming, title: str, **layout: Any) -> Figure:
-    figure = _figure(traces, title, "", height=130 + 28 * len(pools), **layout)
-    ticks = {"tickvals": list(range(len(pools))), "ticktext": [_text(name(pool)) + " " for pool in pools]}
+    labels = [_text(name(pool)) + " " for pool in pools]
+    bar_height = 28 + 12 * max(label.count("<br>") for label in labels)
+    figure = _figure(traces, title, "", height=130 + bar_height * len(pools), **layout)
+    ticks = {"tickvals": list(range(len(pools))), "ticktext": labels}
     figure["layout"]["yaxis"] |= {**ticks, "range": [len(pools) - 0.5, -0.5], "showgrid": False, "zeroline": False}
     return figure
 

@@ -16,7 +16,7 @@ from harness.analysis.naming import Names, as_text, differences
 from harness.analysis.pooling import Pool, listed, pool_rows
 from harness.terminal import plain
 
-_MOST_CELLS, _MOST_ITEMS, _MOST_PROMPTS, _MOST_OUTPUTS = 1000, 100, 4, 12
+_MOST_CELLS, _MOST_ITEMS, _MOST_PROMPTS, _MOST_OUTPUTS, _MOST_ANSWERS = 1000, 100, 4, 12, 12
 
 
 def render_report(rows: pd.DataFrame) -> str:
@@ -34,11 +34,14 @@ def render_report(rows: pd.DataFrame) -> str:
     templates.filters["numeric_columns"] = numeric_columns
     template = templates.from_string(files("harness.analysis").joinpath("report.html").read_text(encoding="utf-8"))
     dates = dict.fromkeys(f"{time:%Y-%m-%d}" for time in (rows["started_at"].min(), rows["started_at"].max()))
+    by_model, by_workload = answers(measured, names), best_by_workload(measured, names)
     return template.render(
         scope=f"{counted(len(rows), 'row')} from {counted(rows['run_id'].nunique(), 'run')}, {' to '.join(dates)}",
         shared=names.shared(),
-        answers=answers(measured, names)[:_MOST_OUTPUTS],
-        best_by_workload=best_by_workload(measured, names)[:_MOST_ITEMS],
+        answers=by_model[:_MOST_ANSWERS],
+        models_left_out=len(by_model[_MOST_ANSWERS:]),
+        best_by_workload=by_workload[:_MOST_ITEMS],
+        workloads_left_out=len(by_workload[_MOST_ITEMS:]),
         charts=charts(measured, names),
         cells=summary.summary_grid(pools[:_MOST_CELLS], names, ["cell_id"]),
         cells_left_out=max(len(pools) - _MOST_CELLS, 0),
@@ -57,7 +60,7 @@ def _outputs(pools: Sequence[Pool], names: Names) -> list[dict[str, Any]]:
     for same_work in grouped(pools, names, is_work_setting).values():
         for pool in same_work:
             pairs = zip(listed(pool.latest["prompts"])[:2], listed(pool.latest["outputs"]), strict=False)
-            for prompt, output in pairs:
+            for prompt, output in dict.fromkeys(pairs):  # one prompt is repeated to fill a batch
                 by_prompt.setdefault(prompt or "", {}).setdefault(output or "", []).append(pool)
     return [
         {

@@ -1,4 +1,5 @@
 import html
+import json
 import os
 import random
 import re
@@ -37,6 +38,11 @@ def answers(page):
     ]
 
 
+def figure(page, title):
+    """A chart's first view."""
+    return json.loads(re.search(f'<h2>{title}</h2>.*?"application/json">(.*?)</script>', page, re.DOTALL)[1])[0]
+
+
 @pytest.fixture
 def browser(tmp_path):
     """`browser(path)` is the page once Chromium has run it, with no network."""
@@ -65,6 +71,20 @@ def test_it_leads_with_the_fastest_faithful_config(report):
 
 
 @pytest.mark.parametrize(
+    ("shared", "remark"), [(1.6, "1.25x as fast as the next, backend=hf (95% interval 1.2"), (2.5, "lost the rounds")]
+)
+def test_the_lead_comes_from_the_same_rounds_as_its_interval(report, shared, remark):
+    together = rounds([2, 2.01, 2]) + rounds([shared] * 3, backend="ipex")
+    on_a_quiet_day = rounds([1] * 5, backend="ipex", run="run-b")
+    assert remark in answers(report(together + on_a_quiet_day).read_text())[0]
+
+
+def test_the_next_is_not_said_of_one_that_a_degraded_config_beats(report):
+    rows = [make_row(4), make_row(2, backend="bigdl", kl=0.5), make_row(1, backend="ipex")]
+    assert "4.00x as fast as the next that is faithful, backend=hf" in answers(report(rows).read_text())[0]
+
+
+@pytest.mark.parametrize(
     ("row", "claim"),
     [
         (make_row(kl=None), "no output was scored"),
@@ -84,6 +104,43 @@ def test_each_model_gets_its_own_answer(report):
 def test_a_chart_with_nothing_to_show_is_left_out(report):
     page = report([make_row(kl=None), make_row(backend="ipex", kl=None, outputs=None)]).read_text()
     assert sections(page)[:4] == ["Throughput", "Gaps between tokens", "Memory", "Cells, fastest first"]
+
+
+def test_the_page_says_how_many_models_it_leaves_out(report):
+    page = report([make_row(settings={"model.name": f"m{index}"}) for index in range(14)]).read_text()
+    assert (len(answers(page)), "2 more models are left out" in page) == (12, True)
+
+
+def test_bars_whose_names_differ_only_at_the_end_keep_their_own(report):
+    long = {"model.name": "org/" + "m" * 50}
+    rows = [make_row(settings=long | {"label": label, "dtype": "bfloat16"}, cpu="c" * 40) for label in ("old", "new")]
+    labels = figure(report([*rows, make_row()]).read_text(), "Throughput")["layout"]["yaxis"]["ticktext"]
+    assert len(set(labels)) == 3
+
+
+@pytest.mark.parametrize(
+    ("key", "environments"),
+    [
+        ("versions.torch", [{"versions": {"torch": version}} for version in "12"]),
+        ("variables.LD_PRELOAD", [{"variables": {"LD_PRELOAD": library}} for library in "12"]),
+    ],
+)
+def test_each_environment_has_its_own_line_and_name(report, key, environments):
+    rows = [
+        make_row(latency, settings={"ranks": ranks}, environment=json.dumps(environment | {"local_ranks": ranks}))
+        for latency, environment in enumerate(environments, 1)
+        for ranks in (1, 2)
+    ]
+    lines = figure(report(rows).read_text(), "Rank scaling")["data"]
+    assert [(line["name"], line["y"]) for line in lines] == [
+        (f"backend=hf {key}=1 (tensor)", [32, 32]),
+        (f"backend=hf {key}=2 (tensor)", [16, 16]),
+    ]
+
+
+def test_a_repeated_prompt_names_its_writer_once(report):
+    page = report([make_row(settings={"workload.batch_size": 2}, prompts=["same"] * 2)]).read_text()
+    assert page.partition("Outputs side by side")[2].count("backend=hf<br>") == 1
 
 
 def test_the_pareto_front_holds_exactly_the_unbeaten_points():
