@@ -69,7 +69,7 @@ def warm_up_requests(requests: list[Request], calls: int, compiled: bool) -> lis
             request.input_ids.shape,
             request.new_tokens,
             str(request.sampling),
-            bool(request.attention_mask.all()),
+            tuple(request.attention_mask.sum(1).tolist()),  # a paged cache is sized by the real lengths
         ): request
         for request in reversed(requests)
     }

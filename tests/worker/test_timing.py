@@ -79,3 +79,8 @@ def test_a_compiled_backend_warms_up_on_every_shape():
     requests = [make_request(Batch([[1] * length], 2), CPU) for length in (3, 5, 3, 7)]
     assert sorted(one.input_ids.shape[1] for one in warm_up_requests(requests, 0, compiled=True)) == [3, 5, 7]
     assert len(warm_up_requests(requests, 2, compiled=False)) == 2
+
+
+def test_a_compiled_backend_warms_up_on_every_amount_of_padding():
+    requests = [make_request(Batch([[1] * 60, [1] * length], 2), CPU) for length in (2, 59, 2)]
+    assert sorted(int(one.attention_mask.sum()) for one in warm_up_requests(requests, 0, compiled=True)) == [62, 119]
