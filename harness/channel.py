@@ -5,8 +5,9 @@ import selectors
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
+
+from harness.config import field_values
 
 Message = dict[str, Any]
 
@@ -23,7 +24,7 @@ class Channel:
     def send(self, event: str, **content: Any) -> None:
         """Send if the other end is there. If it is not, the next `read` says so."""
         try:
-            self.connection.sendall(json.dumps({"event": event, **content}, default=asdict).encode() + b"\n")
+            self.connection.sendall(json.dumps({"event": event, **content}, default=field_values).encode() + b"\n")
         except OSError:
             with suppress(OSError):
                 self.connection.shutdown(socket.SHUT_RDWR)

@@ -3,7 +3,8 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import cache
 from typing import Any, TypeVar, get_type_hints
 
 DTYPE_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
@@ -22,6 +23,7 @@ SAMPLING_OPTIONS = {
 }
 
 T = TypeVar("T")
+_hints: Any = cache(get_type_hints)
 
 
 def setting(default: Any, about: str) -> Any:
@@ -118,7 +120,7 @@ WORK_KEYS = ("backend", "model", "dtype", "device", "ranks", "threads", "workloa
 
 def from_dict(kind: type[T], values: Mapping[str, Any]) -> T:
     """Rebuild nested dataclasses from the plain form that `asdict` gave."""
-    hints = get_type_hints(kind)
+    hints = _hints(kind)
     nested = {key: from_dict(hints[key], value) for key, value in values.items() if is_dataclass(hints[key])}
     return kind(**{**values, **nested})
 
@@ -127,7 +129,7 @@ def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings by their dotted keys."""
     flat = {}
     for key, value in values.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, dict):
             flat.update(flatten(value, f"{prefix}{key}."))
         else:
             flat[f"{prefix}{key}"] = value
@@ -144,6 +146,11 @@ def describe(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
             yield prefix + item.name, value, item.metadata.get("about", "")
 
 
+def field_values(instance: Any) -> dict[str, Any]:
+    """One level of a dataclass, for JSON's `default`. `asdict` would first copy every token id below it."""
+    return {item.name: getattr(instance, item.name) for item in fields(instance)}
+
+
 def digest(*values: Any) -> str:
     """A short, stable hash of plain values and dataclasses."""
-    return hashlib.sha256(json.dumps(values, sort_keys=True, default=asdict).encode()).hexdigest()[:12]
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=field_values).encode()).hexdigest()[:12]

@@ -82,7 +82,8 @@ class Pipeline:
         if _is_prefill(prompt) and tokenizer.chat_template:
             text = tokenizer.apply_chat_template(prompt.messages, tokenize=False, continue_final_message=True)
             return tokenizer(text, add_special_tokens=False)["input_ids"]
-        return self._inspector.encode_prompts(self._cell, [prompt.messages or prompt.text or ""])["ids"][0]
+        placed = (prompt.where, prompt.messages or prompt.text or "")
+        return self._inspector.encode_prompts(self._cell, [placed])["ids"][0]
 
     def _continuation(self, prompt_ids: list[int], new_ids: list[int]) -> str:
         # Decoded together, because some tokenizers drop the space before a first token.

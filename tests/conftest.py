@@ -1,5 +1,6 @@
 """Tiny real checkpoints, and ways to run the harness on them."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -31,6 +32,10 @@ _FAMILIES = {
     "gpt2": {},
     "mpt": {"max_seq_len": 256},
 }
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # commands that ran in this process froze Triton's objects too, which it would report as leaks
 
 
 @cache

@@ -159,7 +159,9 @@ def _settings(pool: Pool) -> dict[str, str]:
     settings = {}
     for name, key in _FACTS.items():
         settings[name] = as_text(config.get(key) if row.get(name) is None else row[name])
-        if name == "dtype":
+        if name == "quant" and not settings[name] and _preset(settings["backend"]).get(key):
+            settings[name] = "none"  # or `hf-int8` with `backend.quant=null` would read as quantised
+        elif name == "dtype":
             settings["compute_dtype"] = "" if row["compute_dtype"] == row["dtype"] else as_text(row["compute_dtype"])
         elif name == "device":
             settings["device_name"] = as_text(row["device_name"])

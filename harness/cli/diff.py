@@ -4,6 +4,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from harness.cli.options import add_format, check_target, share_cores, write_target
+from harness.importing import lasting_imports
 
 
 def main(argv: list[str]) -> int:
@@ -19,9 +20,10 @@ def main(argv: list[str]) -> int:
         check_target(args.plot, (".png", ".svg", ".pdf"))
 
     share_cores()
-    from harness.analysis import formats
-    from harness.capture.presenting import diff_blocks, plot
-    from harness.capture.verdict import diff
+    with lasting_imports():
+        from harness.analysis import formats
+        from harness.capture.presenting import diff_blocks, plot
+        from harness.capture.verdict import diff
 
     result = diff(*args.captures)
     if args.format == "json":

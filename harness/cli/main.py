@@ -1,6 +1,7 @@
 """The `harness` command: finds the subcommand, and turns errors into messages and exit codes."""
 
 import base64
+import gc
 import json
 import os
 import sys
@@ -30,6 +31,8 @@ def main(argv: list[str] | None = None) -> int:
     if len(words) == 1 and words[0].startswith(PACKED):
         words = json.loads(base64.urlsafe_b64decode(words[0].removeprefix(PACKED)))
     command = words.pop(0) if words and words[0] in COMMANDS else "run"
+    if argv is None and command in ("show", "compare", "report"):
+        gc.disable()  # the process is ours and keeps all that it reads, so collecting would only slow a large table
     try:
         return import_module(f"harness.cli.{command}").main(words)
     except (BadInput, Aborted) as error:

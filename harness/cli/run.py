@@ -40,6 +40,8 @@ def build_sweep(arguments: argparse.Namespace, words: list[str], may_sweep: bool
 
     composer = Composer(arguments.config_dir, arguments.config_name)
     cells = composer.expand(arguments.overrides, arguments.multirun or may_sweep)
+    if any(cell.capture.modules != "*" for cell in cells) and not any(cell.capture.activations for cell in cells):
+        raise BadInput("capture.modules has no effect while nothing is captured.\nAdd capture=activations.")
     return Sweep(cells, ["harness", *words], composer.import_paths)
 
 

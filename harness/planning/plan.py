@@ -3,13 +3,13 @@
 import shutil
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from harness.backends.base import Backend, build_backend
 from harness.checkpoints.sources import content_id
-from harness.config import WORK_KEYS, Cell, Model, digest
+from harness.config import WORK_KEYS, Cell, Model, digest, field_values
 from harness.errors import BadInput, Unsupported
 from harness.geometry import Geometry
 from harness.planning import batching
@@ -149,7 +149,7 @@ class Planner:
             own,
             "encode_prompts",
             lambda cell: (_prompts_key(cell), cell.workload.chat),
-            lambda plan: {"prompts": [p.messages or p.text for p in self._prompts[_prompts_key(plan.cell)]]},
+            lambda plan: {"prompts": [(p.where, p.messages or p.text) for p in self._prompts[_prompts_key(plan.cell)]]},
         )
         made: dict[str, Calls] = {}
         for plan, found in encoded:
@@ -227,4 +227,4 @@ def _prompts_key(cell: Cell) -> str:
 
 def sharing_key(cell: Cell) -> str:
     """Cells with the same key differ only in workload."""
-    return digest({key: value for key, value in asdict(cell).items() if key != "workload"})
+    return digest({key: value for key, value in field_values(cell).items() if key != "workload"})

@@ -127,7 +127,7 @@ def _bandwidth_gb_s(plan: Planned, facts: list[dict[str, Any]], passes: list[lis
     return total / median(sum(sample.decode_s for sample in one) for one in passes) / 1e9
 
 
-def _competing_cores(local: list[Report]) -> float | None:
+def competing_cores(local: list[Report]) -> float | None:
     """What other processes used of one machine, if it is much of the whole or of the cores that our ranks had."""
     longest = max(local, key=lambda report: report["wall_s"])
     busy_s, own_s = dict(enumerate(longest["busy_s"])), sum(report["own_cpu_s"] for report in local)
@@ -144,7 +144,7 @@ def _doubts(plan: Planned, reports: list[Report], passes: list[list[Sample]], ro
         doubts.append(f"samples were still drifting ({change:+.0%} from the first to the last): raise measure.warmup")
     for host in dict.fromkeys(map(_host, reports)):
         local = [report for report in reports if _host(report) == host]
-        if others := _competing_cores(local):
+        if others := competing_cores(local):
             doubts.append(f"the machine was busy: other processes used {others:.1f} cores during the samples")
         if local[0]["oversubscribed"]:
             doubts.append(f"more ranks or threads than cores: {len(local)} × {local[0]['threads']} had to share")
@@ -164,6 +164,6 @@ def _doubts(plan: Planned, reports: list[Report], passes: list[list[Sample]], ro
         doubts.append(f"the FP8 checkpoint was dequantised to {plan.cell.dtype} as it was loaded")
     if plan.reference and plan.reference.geometry.quantization:
         doubts.append("the reference is quantised too, so kl leaves out that loss: set fidelity.reference")
-    if len({len(batch.ids) for batch in plan.calls.batches}) > 1:
+    if any(len(batch.ids) < plan.cell.workload.batch_size for batch in plan.calls.batches):
         doubts.append("some batches are smaller than batch_size, because the prompts do not fill them")
     return doubts

@@ -8,6 +8,7 @@ from typing import Any
 
 import psutil
 import torch
+from jinja2 import TemplateError
 from transformers import PretrainedConfig
 
 from harness import passages
@@ -115,26 +116,24 @@ class Inspector:
         if self.tokenizer is None:
             ids = passages.seeded_ids(self._vocabulary, cell.seed, "prompts", max(4096, count + length))
             return {"ids": passages.cut_prompts(ids, range(0, len(ids), length), [], count, length), "texts": None}
-        ids, paragraphs, sentences = [], [], []
-        for paragraph in builtin("prompts").split("\n\n"):
-            paragraphs.append(len(ids))
-            for index, sentence in enumerate(_SENTENCE_START.split(paragraph + "\n\n")):
-                sentences.append(len(ids))
-                ids += self._encode(" " * bool(index) + sentence)
-        prompts = passages.cut_prompts(ids, paragraphs + sentences, self._prefix, count, length)
+        prompts = passages.cut_prompts(*self._builtin_text, self._prefix, count, length)
         return {"ids": prompts, "texts": self.tokenizer.batch_decode(prompts, skip_special_tokens=True)}
 
-    def encode_prompts(self, cell: Cell, prompts: list[str | list[dict]]) -> dict[str, Any]:
-        """The texts are the user's own, except that a conversation becomes what the template makes of it."""
+    def encode_prompts(self, cell: Cell, prompts: list[tuple[str, str | list[dict]]]) -> dict[str, Any]:
+        """Each prompt comes after its place, for errors. A conversation's text is what the template makes of it."""
         if self.tokenizer is None:
             raise BadInput("Your own prompts need a tokenizer, and this model has none.\nSet model.tokenizer.")
-        rendered = {i: self._render(p) for i, p in enumerate(prompts) if cell.workload.chat or not isinstance(p, str)}
-        plain = [prompt for index, prompt in enumerate(prompts) if index not in rendered]
+        rendered = {
+            index: self._render(prompt, where)
+            for index, (where, prompt) in enumerate(prompts)
+            if cell.workload.chat or not isinstance(prompt, str)
+        }
+        plain = [prompt for index, (_, prompt) in enumerate(prompts) if index not in rendered]
         encoded = iter(self.tokenizer(plain, return_attention_mask=False)["input_ids"] if plain else [])
         return {
             # A template adds its own special tokens.
             "ids": [self._encode(rendered[i]) if i in rendered else next(encoded) for i in range(len(prompts))],
-            "texts": [prompt if isinstance(prompt, str) else rendered[i] for i, prompt in enumerate(prompts)],
+            "texts": [prompt if isinstance(prompt, str) else rendered[i] for i, (_, prompt) in enumerate(prompts)],
         }
 
     def scoring_passages(self, cell: Cell, text: str | None) -> list[list[int]]:
@@ -155,7 +154,19 @@ class Inspector:
     def _vocabulary(self) -> int:
         return self.config.get_text_config().vocab_size
 
-    @property
+    @cached_property
+    def _builtin_text(self) -> tuple[list[int], list[int]]:
+        """Its ids, and where a prompt may start: at a paragraph or, when those run out, at a sentence."""
+        ids: list[int] = []
+        paragraphs, sentences = [], []
+        for paragraph in builtin("prompts").split("\n\n"):
+            paragraphs.append(len(ids))
+            for index, sentence in enumerate(_SENTENCE_START.split(paragraph + "\n\n")):
+                sentences.append(len(ids))
+                ids += self._encode(" " * bool(index) + sentence)
+        return ids, paragraphs + sentences
+
+    @cached_property
     def _prefix(self) -> list[int]:
         """The start token, for a tokenizer that adds one."""
         start = self.tokenizer.bos_token_id
@@ -164,8 +175,11 @@ class Inspector:
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def _render(self, prompt: str | list[dict]) -> str:
+    def _render(self, prompt: str | list[dict], where: str) -> str:
         if not self.tokenizer.chat_template:
             raise BadInput("This tokenizer has no chat template.\nUse plain prompts, and leave workload.chat off.")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        try:
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        except TemplateError as error:
+            raise BadInput(f"{where}: the model's chat template refuses this: {error}\nChange or remove it.") from None

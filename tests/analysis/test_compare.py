@@ -135,6 +135,12 @@ def test_the_gate_cannot_pass_by_accident(table, command, after, gates, code, me
     assert message in done.err
 
 
+def test_a_failed_round_that_was_resumed_trips_no_gate(table, command):
+    after = [failed_row(run="run-c", round=5) | {"revision": "a" * 40}, *later()]
+    done = command("compare", table(rounds(STEADY), "before"), table(after, "after"), "--fail-on=slower")
+    assert (done.code, done.err) == (0, "")
+
+
 def test_a_missing_cell_is_listed_and_trips_the_gate(table, command):
     paths = table(rounds(STEADY) + rounds(STEADY, backend="ipex"), "before"), table(later(), "after")
     assert "backend=ipex: missing from AFTER" in command("compare", *paths).out

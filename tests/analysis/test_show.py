@@ -27,18 +27,18 @@ def headings(text):
 
 def test_a_run_ends_with_what_varies_the_numbers_the_text_and_the_failures(table, capsys):
     rows = rounds([1.0, 2.0, 4.0]) + rounds(
-        [0.5] * 3, backend="bigdl", kl=0.5, outputs=[" loop loop"], warnings=["busy"]
+        [0.5] * 3, backend="bigdl", quant="sym_int4", kl=0.5, outputs=[" loop loop"], warnings=["busy"]
     )
     path = table([*rows, failed_row(backend="ipex")])
     print_summary(harness.load(path))
     text = capsys.readouterr().out
-    assert headings(text)[:3] == ["backend", "status", "tokens/s"]
+    assert headings(text)[:4] == ["backend", "quant", "status", "tokens/s"]
     speeds = pd.Series([32, 16, 8])
     assert re.search(rf"hf +ok +16.0 ±{speeds.std() / speeds.mean():.1%} +2.00 .* faithful +3", text)
-    assert re.search(r"bigdl +ok +64.0 .* degraded", text)
-    assert 'backend=bigdl: " loop loop"' in text
+    assert re.search(r"bigdl +sym_int4 +ok +64.0 .* degraded", text)
+    assert 'backend=bigdl quant=sym_int4: " loop loop"' in text
     assert f"backend=ipex: failed (oom): Rank 0 ran out of memory. Log: {path}/_logs/x.log" in text
-    assert "backend=bigdl: busy" in text
+    assert "backend=bigdl quant=sym_int4: busy" in text
 
 
 def test_one_round_takes_its_spread_from_its_samples(table, command):
@@ -215,3 +215,7 @@ def test_the_pandas_recipes_run(table, tmp_path, monkeypatch):
     assert list(names["verdicts"].speedup) == approx([2, 2])
     assert len(names["samples"]) == 12 * 5
     assert len(names["texts"]) == 3 * 2 * 9
+
+
+def test_a_quantised_preset_that_was_told_not_to_quantise_says_so(table, command):
+    assert "backend=hf-int8 quant=none" in command("show", table([make_row(backend="hf-int8")])).out

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from harness.errors import Unsupported
 from tests import plain
@@ -135,3 +136,12 @@ def test_bitsandbytes_rows_are_smaller_and_scored(sweep, tiny):
     assert nf4["weight_bytes"] < int8["weight_bytes"] < whole["weight_bytes"] / 2
     assert whole["kl"] < 1e-6 < int8["kl"] < nf4["kl"] < 1
     assert (int8["quant"], nf4["quant"], nf4["quantized_fraction"]) == ("int8", "nf4", pytest.approx(0.9))
+
+
+def test_a_bitsandbytes_checkpoint_is_labelled_as_one_and_never_passed_off_as_compiled(sweep, tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    quantized = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = AutoModelForCausalLM.from_pretrained(tiny(), quantization_config=quantized, device_map="cpu")
+    model.save_pretrained(folder)
+    loaded, compiled = sweep(f"model={folder}", "backend=hf,hf-compiled", "fidelity.enabled=false").itertuples()
+    assert (loaded.status, loaded.quant, compiled.status) == ("ok", "nf4", "unsupported")

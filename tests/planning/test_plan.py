@@ -50,6 +50,7 @@ def test_a_dry_run_writes_nothing_and_ids_follow_the_work_alone(sweep, tiny, tmp
         (["placement.device_map=auto", "placement.no_split=[LlamaLayer]"], "Did you mean LlamaDecoderLayer"),
         (["placement.device_map={model:cpu}"], "gives lm_head.weight no device"),
         (["backend=bigdl", "device=cuda"], "does not run on cuda"),
+        (["capture.modules=*.mlp"], "Add capture=activations"),
         (["output=/proc/table"], "cannot be written"),
     ],
 )
@@ -81,6 +82,22 @@ def test_a_checkpoint_that_we_cannot_load_says_why(sweep, copy, damage, message)
     damage(copy)
     with pytest.raises(BadInput, match=message):
         sweep(f"model={copy}")
+
+
+def test_a_conversation_that_the_template_refuses_is_named_by_its_line(sweep, copy, tmp_path):
+    template = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}Hi"
+    (copy / "chat_template.jinja").write_text(template)
+    records = [{"messages": [{"role": role, "content": "Hi"}]} for role in ("user", "system")]
+    (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, records)))
+    with pytest.raises(BadInput, match=r"p\.jsonl line 2: .*No system role"):
+        sweep(f"model={copy}", f"workload.file={tmp_path}/p.jsonl")
+
+
+def test_a_tied_head_that_is_sharded_needs_memory_of_its_own(sweep, tiny):
+    model = tiny(tie_word_embeddings=True)
+    one, two = sweep(f"model={model}", "backend=deepspeed", "ranks=1,2", "dry_run=true")["memory_bytes"]
+    embedding, norms = 4 * 512 * 256, 4 * 5 * 256
+    assert two == embedding + norms + (one - norms) / 2
 
 
 def test_missing_weights_are_never_filled_with_random_ones(sweep, tiny):

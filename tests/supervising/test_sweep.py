@@ -74,6 +74,13 @@ def test_requests_from_a_file_keep_their_order_text_and_parameters(sweep, tiny, 
     assert row["tokens_per_s"] == approx(35 / sum(row["latencies_s"]))
 
 
+def test_requests_that_can_share_no_batch_are_not_passed_off_as_batched(sweep, tiny, tmp_path):
+    records = [{"inputs": "a", "parameters": {"max_new_tokens": count}} for count in (2, 3)]
+    (tmp_path / "p.json").write_text(json.dumps(records))
+    row = sweep(f"model={tiny()}", f"workload.file={tmp_path}/p.json", "workload.batch_size=8", UNSCORED).iloc[0]
+    assert row["batch_size"] == 1 and any("smaller than batch_size" in warning for warning in row["warnings"])
+
+
 def test_workloads_share_a_worker_and_anything_else_gets_its_own(sweep, tiny, tmp_path):
     noted = ("backend=faulty", f"backend.notes={tmp_path}/calls", UNSCORED)
     rows = sweep(f"model={tiny()}", *noted, "workload.new_tokens=1,2,3", "dtype=fp32,bf16", "measure.rounds=3")

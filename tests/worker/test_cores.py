@@ -1,7 +1,9 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness.worker.cores import Core, divide
+from harness.worker.cores import Core, bind, divide
+from harness.worker.job import Seat
 
 
 def machine(sockets, cores):
@@ -22,3 +24,13 @@ def test_ranks_get_disjoint_cores_or_none(sockets, cores, ranks, threads):
     else:
         assert [len(share) for share in shares] == [threads] * ranks
         assert len({cpu for share in shares for cpu in share}) == ranks * threads
+
+
+@pytest.mark.parametrize(("quota", "expected"), [(8, (4, [4, 5, 6, 7], False)), (4, (2, None, False))])
+def test_ranks_share_a_containers_quota_and_are_not_bound_under_it(monkeypatch, quota, expected):
+    bound = []
+    monkeypatch.setattr("harness.worker.cores.physical_cores", lambda: machine(1, 8))
+    monkeypatch.setattr("harness.worker.cores.cpu_quota", lambda: quota)
+    monkeypatch.setattr("os.sched_setaffinity", lambda _, cpus: bound.append(cpus))
+    assert bind(Seat(rank=1, size=2, local_rank=1, local_size=2), None) == expected
+    assert bound == ([expected[1]] if expected[1] else [])
