@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,12 +87,20 @@ def conduct(describe_sweep: Callable[[], Sweep], present: Callable[[Outcome], No
 
 
 @contextmanager
-def lone_worker() -> Iterator[Callable[[Job], list[Any]]]:
-    """A way to put questions to workers on this machine, outside any sweep."""
+def lone_worker(pythons: Iterable[str]) -> Iterator[Callable[[str, Job], list[Any]]]:
+    """A way to put questions, each with a subject to display, to workers on this machine, outside any sweep."""
+
+    def ask(subject: str, job: Job) -> list[Any]:
+        display.subject = subject
+        display.phase("checking")
+        return _ask(ranks, display, job)
+
     ranks = Ranks(None)
     try:
+        for python in pythons:
+            ranks.local.warm(python)
         with closing(Display()) as display:
-            yield lambda job: _ask(ranks, display, job)
+            yield ask
     finally:
         ranks.close(0)
 

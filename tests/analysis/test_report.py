@@ -63,11 +63,12 @@ def browser(tmp_path):
 
 
 def test_it_leads_with_the_fastest_faithful_config(report):
-    rows = rounds([4, 4.01, 4]) + rounds([2, 2, 2.01], backend="ipex") + rounds([1, 1, 1], backend="bigdl", kl=0.5)
+    rows = rounds([4, 4.01, 4]) + rounds([2, 2, 2.01], backend="ipex")
+    rows += rounds([1, 1, 1], backend="bigdl", quant="sym_int4", kl=0.5)
     (answer,) = answers(report([*rows, failed_row(backend="fused")]).read_text())
     assert re.search(r"Fastest with faithful output: +backend=ipex +16.0 tokens/s", answer)
     assert "2.00x as fast as the next, backend=hf (95% interval" in answer
-    assert "backend=bigdl is 2.00x as fast, but its output is degraded" in answer
+    assert "backend=bigdl quant=sym_int4 is 2.00x as fast, but its output is degraded" in answer
 
 
 @pytest.mark.parametrize(
