@@ -14,11 +14,12 @@ from harness.config import Cell, digest
 from harness.errors import BadInput, Unsupported
 from harness.samples import Sample
 from harness.worker import scoring
+from harness.worker.configs import load_tokenizer
 from harness.worker.cores import Binding
 from harness.worker.environment import describe_environment
 from harness.worker.inspection import Inspector, describe_devices
 from harness.worker.job import Batch
-from harness.worker.loading import load_model, load_tokenizer
+from harness.worker.loading import load_model
 from harness.worker.meters import Meters, release_memory, settle_allocator
 from harness.worker.timing import make_request, timed, warm_up_requests
 from harness.worker.world import World

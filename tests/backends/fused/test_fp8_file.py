@@ -11,6 +11,7 @@ from harness.backends.fused import Fused, preparing
 from harness.config import Cell, Model
 from harness.errors import BadInput
 from harness.worker import loading
+from harness.worker.configs import load_config
 from tests.backends.fused.logits import forced_logits, plain_logits, relative_error
 from tests.backends.fused.tiny import make_request, tiny_cell, tiny_world
 
@@ -21,7 +22,7 @@ VERSION_1_CELL = tiny_cell("qwen2", "float32", hidden_size=32, intermediate_size
 def build(cell, **options):
     backend, world = Fused(quant="fp8", calibration_tokens=options.pop("tokens", 64), **options), tiny_world(cell)
     backend.validate()
-    backend.check(cell, loading.load_config(cell.model))
+    backend.check(cell, load_config(cell.model))
     return backend.prepare(backend.load(cell, world), cell, world)
 
 
