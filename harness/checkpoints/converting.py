@@ -12,13 +12,12 @@ from torch import Tensor
 from harness.checkpoints import shards
 from harness.checkpoints.copying import copy_tensors, dtype_after
 from harness.checkpoints.reading import read_checkpoint
-from harness.checkpoints.sources import SMALL_FILES
+from harness.checkpoints.sources import EXTRA_FILES, SMALL_FILES
 from harness.checkpoints.tensorfile import entry_bytes, require_disk
 from harness.checkpoints.weightfiles import read_json
 from harness.errors import BadInput
 from harness.terminal import warn
 
-_SIDE_FILES = (*SMALL_FILES, "*.md", "*.tokenizer", "*.spm", "LICENSE*", "NOTICE*", "additional_chat_templates/*.jinja")
 _FILE_OVERHEAD = 128  # a header's length, metadata and padding
 
 
@@ -49,8 +48,10 @@ def convert(
     files = dict(zip(shards.file_names(len(groups)), groups, strict=True))
 
     _copy_side_files(folder, draft)
-    if dtype:
-        _write_json(draft / "config.json", _with_dtype(config, dtype) | {"dtype": dtype, "torch_dtype": dtype})
+    revised = _with_dtype(config, dtype) | {"dtype": dtype, "torch_dtype": dtype} if dtype else dict(config)
+    revised.pop("transformers_weights", None)  # it names one of the source's files
+    if revised != config:
+        _write_json(draft / "config.json", revised)
     if len(files) > 1:
         weight_map = dict(sorted((name, file) for file, names in files.items() for name in names))
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
@@ -67,15 +68,22 @@ def check_load(folder: Path, trust_remote_code: bool) -> None:
     transformers.logging.disable_progress_bar()
     config = read_json(folder / "config.json")
     named = getattr(transformers, str((config.get("architectures") or [""])[0]), None)
-    loader: Any = named if isinstance(named, type) and not trust_remote_code else transformers.AutoModelForCausalLM
+    has_code = "auto_map" in config
+    is_built_in = isinstance(named, type) and not (has_code and trust_remote_code)
+    loader: Any = named if is_built_in else transformers.AutoModelForCausalLM
     try:
-        _, report = loader.from_pretrained(folder, trust_remote_code=trust_remote_code, output_loading_info=True)
+        _, report = loader.from_pretrained(
+            folder, trust_remote_code=trust_remote_code, output_loading_info=True, ignore_mismatched_sizes=True
+        )
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
-        advice = "Add --trust-remote-code if you trust its code" if "auto_map" in config else "Check config.json"
+        untrusted = has_code and not trust_remote_code
+        advice = "Add --trust-remote-code if you trust its code" if untrusted else "Check config.json"
         raise BadInput(f"transformers cannot load the result: {cause}\n{advice}, or leave --check-load out.") from None
     if missing := sorted(report["missing_keys"]):
         raise BadInput(f"transformers finds no {missing[0]} in this checkpoint ({len(missing)} are missing in all).")
+    if misshapen := sorted(entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]):
+        raise BadInput(f"{misshapen[0]} does not have the shape that config.json gives it.\nCheck config.json.")
 
 
 def _is_fp8(tensor: Tensor) -> bool:
@@ -83,8 +91,8 @@ def _is_fp8(tensor: Tensor) -> bool:
 
 
 def _copy_side_files(folder: Path, draft: Path) -> None:
-    for file in {file for pattern in _SIDE_FILES for file in folder.glob(pattern)}:
-        if file.is_file() and not file.name.endswith(".index.json"):
+    for file in {file for pattern in (*SMALL_FILES, *EXTRA_FILES) for file in folder.glob(pattern)}:
+        if not file.is_dir() and not file.name.endswith(".index.json"):  # a broken link fails, and is not just lost
             copy = draft / file.relative_to(folder)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copy)

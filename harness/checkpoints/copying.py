@@ -1,10 +1,11 @@
 """Casting, writing and verifying tensors, a piece at a time, while each piece is still in the processor's cache."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from threading import Event
 
 import torch
 from rich.console import Console
@@ -33,10 +34,16 @@ def copy_tensors(files: dict[Path, dict[str, Tensor]], cast: torch.dtype | None)
 def _copy_file(
     path: Path, tensors: dict[str, Tensor], cast: torch.dtype | None, advance: Callable[[int], None]
 ) -> None:
+    stopped = Event()
+
     def copy(name: str) -> None:
+        if stopped.is_set():
+            return
         flat, start = tensors[name].reshape(-1), 0
         intact = reader.shape(name) == tensors[name].shape
         for piece in flat.split(_PIECE_BYTES // flat.itemsize):
+            if stopped.is_set():
+                return
             values = _cast(name, piece, cast)
             writer.fill(name, values, start)
             intact &= reader.holds(name, values, start)
@@ -52,7 +59,11 @@ def _copy_file(
             writer.declare(name, dtype_after(tensors[name], cast), tensors[name].shape)
         writer.write_header({})
         with closing(TensorReader(writer.draft)) as reader, ThreadPoolExecutor(_THREADS) as threads:
-            list(threads.map(copy, names))
+            try:
+                for copied in as_completed([threads.submit(copy, name) for name in names]):
+                    copied.result()
+            finally:
+                stopped.set()  # or an error or Ctrl-C would wait for tensors of many GB
         writer.publish()
 
 

@@ -14,6 +14,8 @@ def check_target(target: Path, source: Path) -> None:
     if target.is_relative_to(source.resolve()):
         relation = "is" if target == source.resolve() else "lies within"
         raise BadInput(f"The target {target} {relation} the source, which is never changed.\nName another folder.")
+    if source.resolve().is_relative_to(_draft_folder(target)):
+        raise BadInput(f"The source lies in {_draft_folder(target)}, which this run would remove.\nMove it first.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise BadInput(f"The target {target} exists and is not an empty folder.\nName a new one, or remove it first.")
     if target.is_mount() or target == Path.cwd():
@@ -23,7 +25,7 @@ def check_target(target: Path, source: Path) -> None:
 @contextmanager
 def drafted(target: Path) -> Iterator[Path]:
     """A hidden folder beside the target, which takes the target's name if the block succeeds."""
-    draft = target.with_name(f".{target.name}.partial")
+    draft = _draft_folder(target)
     draft.mkdir(parents=True, exist_ok=True)
     lock = os.open(draft, os.O_RDONLY | os.O_NOFOLLOW)
     try:
@@ -36,7 +38,13 @@ def drafted(target: Path) -> Iterator[Path]:
         shutil.rmtree(content, ignore_errors=True)  # what a killed run left
         content.mkdir()
         yield content
+        if target.exists():
+            shutil.copymode(target, content)  # a folder that was made private stays so
         content.rename(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
         os.close(lock)
+
+
+def _draft_folder(target: Path) -> Path:
+    return target.parent / f".{target.name}.partial"

@@ -15,6 +15,11 @@ from harness.checkpoints.weightfiles import choose_files, open_safetensors
 from harness.errors import BadInput
 
 _HEAD = "lm_head.weight"
+# Their configs often leave tie_word_embeddings out. Asking transformers for a default would take seconds.
+TIED_BY_DEFAULT = (
+    *("bart", "bloom", "cohere", "falcon", "gemma", "gemma2", "gemma3_text"),
+    *("gpt2", "gpt_bigcode", "gpt_neo", "mpt", "opt", "starcoder2", "t5"),
+)
 
 
 def read_checkpoint(found: list[Path], config: dict[str, Any], scratch: Path) -> dict[str, Tensor]:
@@ -28,7 +33,7 @@ def read_checkpoint(found: list[Path], config: dict[str, Any], scratch: Path) ->
                 raise BadInput(f"{name} is in {file.name} and in another shard.\nRemove the shards that are stale.")
             if tensor.dtype not in DTYPE_CODES or tensor.layout != torch.strided or tensor.is_meta:
                 kind = "has no data" if tensor.is_meta else f"is {tensor.dtype}, {tensor.layout}"
-                raise BadInput(f"{name} in {file.name} {kind}, which safetensors cannot hold.")
+                raise BadInput(f"{name} in {file.name} {kind}, which cannot be converted.")
             tensors[name] = tensor.detach()
     if absent := sorted(promised - tensors.keys()):
         raise BadInput(f"The index lists {absent[0]}, but no shard holds it.\nDownload or copy the checkpoint again.")
@@ -36,11 +41,16 @@ def read_checkpoint(found: list[Path], config: dict[str, Any], scratch: Path) ->
         raise BadInput(f"{files[0]} holds no tensors.")
     # transformers ties the head again as it loads. Any other shared tensor is kept under each of its names.
     head = tensors.get(_HEAD)
-    if head is not None and config.get("tie_word_embeddings", True):
+    if head is not None and _ties_head(config):
         others = (tensor for name, tensor in tensors.items() if name != _HEAD)
         if any(_location(tensor) == _location(head) for tensor in others):
             del tensors[_HEAD]
     return tensors
+
+
+def _ties_head(config: dict[str, Any]) -> bool:
+    """A head that is kept in doubt only costs space. One that is dropped and not tied again loads as random values."""
+    return "auto_map" not in config and config.get("tie_word_embeddings", config.get("model_type") in TIED_BY_DEFAULT)
 
 
 def _location(tensor: Tensor) -> tuple:
@@ -57,7 +67,8 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
 
 
 def _read_pickle(path: Path, scratch: Path) -> dict[str, Tensor]:
-    is_zip = zipfile.is_zipfile(path)
+    with path.open("rb") as file:  # given a path, is_zipfile would hide why it cannot be opened
+        is_zip = zipfile.is_zipfile(file)
     content = _load_pickle(path, mapped=is_zip)
     if not isinstance(content, dict):
         raise BadInput(f"{path} holds a {type(content).__name__}, not a state dict.")

@@ -1,15 +1,21 @@
 """Finding a model's files, in a folder or on the hub, without importing torch."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 
+from harness.checkpoints.weightfiles import WEIGHT_FILES, find_weights, has_standard_name
 from harness.config import digest
 from harness.errors import BadInput
 from harness.folders import cache_folder
+from harness.terminal import warn
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
-# In order of preference. Hub repositories often hold the same weights in several forms.
-WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]
+# A run needs none of these, but a copy of the checkpoint should have them.
+EXTRA_FILES = [
+    *("*.md", "*.tokenizer", "*.spm", "*.codes", "*.model.v[0-9]*", "LICEN[CS]E*", "NOTICE*", "Notice*"),
+    *("additional_chat_templates/*.jinja", "custom_generate/*.py", "custom_generate/*.txt"),
+]
 
 
 def locate(name: str, revision: str | None = None) -> Path:
@@ -31,12 +37,23 @@ def fetch_weights(name: str, folder: Path) -> list[Path]:
     for pattern in WEIGHT_FILES:
         if is_from_hub(name):
             _download(name, folder.name, [pattern])
-        if files := sorted(folder.glob(pattern)):
-            return files
+        if has_standard_name(sorted(folder.glob(pattern))):
+            break
+    if files := find_weights(folder):
+        return files
     raise BadInput(
         f"{name} has no weights in a form that we load ({' or '.join(WEIGHT_FILES)}).\n"
         "GGUF, ONNX and adapter files are not supported. To time its shape alone, add model.weights=random."
     )
+
+
+def fetch_extras(name: str, folder: Path) -> None:
+    """Add EXTRA_FILES to the folder that `locate` gave, if it is the hub's."""
+    if is_from_hub(name):
+        try:
+            _download(name, folder.name, EXTRA_FILES, ignore=["*/*/*"])
+        except BadInput:  # offline, the cache may still hold all that the model needs
+            warn(f"The README, licence and other extra files of {name} could not be fetched, so some may be left out.")
 
 
 def is_from_hub(name: str) -> bool:
@@ -61,14 +78,14 @@ def content_id(path: Path) -> str:
     return found
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(name: str, revision: str | None, patterns: list[str], ignore: Sequence[str] = ("*/*",)) -> Path:
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils import disable_progress_bars, logging
 
     disable_progress_bars()
     logging.set_verbosity_error()
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=[*ignore]))
     except errors.GatedRepoError:
         problem = f"is gated.\nAccept its licence at https://huggingface.co/{name} and run `hf auth login`"
     except errors.RevisionNotFoundError:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from harness.checkpoints.drafting import check_target, drafted
 from harness.checkpoints.shards import parse_size
-from harness.checkpoints.sources import fetch_weights, locate
+from harness.checkpoints.sources import fetch_extras, fetch_weights, locate
 from harness.cli.options import share_cores
 from harness.config import DTYPE_ALIASES, DTYPE_BYTES
 from harness.errors import BadInput, require_choice
@@ -39,6 +39,7 @@ def main(argv: list[str]) -> int:
             raise BadInput(f"{args.source} has no config.json.\nName the folder that holds it and the weights.")
         with drafted(target) as draft:
             weights = fetch_weights(args.source, folder)
+            fetch_extras(args.source, folder)
             share_cores()
             with lasting_imports():
                 from harness.checkpoints.converting import check_load, convert

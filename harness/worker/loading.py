@@ -8,14 +8,13 @@ from accelerate import init_empty_weights
 from safetensors import safe_open
 from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 
+from harness.checkpoints.weightfiles import loaded_safetensors
 from harness.config import Cell
 from harness.errors import BadInput
-from harness.worker.configs import IS_TRANSFORMERS_4, hub_options, load_config, load_tokenizer
+from harness.worker.configs import IS_TRANSFORMERS_4, hub_options, load_config
 from harness.worker.placement import is_placed, placement_options
 from harness.worker.weights import dequantized_weights, random_weights, stage, stored_quantization
 from harness.worker.world import World
-
-__all__ = ["load_config", "load_mapped", "load_model", "load_tokenizer", "own_parameters", "skeleton"]
 
 _DTYPE_KEYWORD = "torch_dtype" if IS_TRANSFORMERS_4 else "dtype"
 _STORED_DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -118,7 +117,7 @@ def _read(cell: Cell, folder: Path, config: PretrainedConfig, dtype: torch.dtype
 def _stored_dtype(folder: Path) -> torch.dtype | None:
     """The dtype of a safetensors checkpoint's floating-point tensors, if they all have the same one."""
     found = set()
-    for path in folder.glob("model*.safetensors"):
+    for path in loaded_safetensors(folder):
         with safe_open(path, "pt") as file:
             found |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118 (not a dict)
     floating = [dtype for name, dtype in _STORED_DTYPES.items() if name in found]

@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import PretrainedConfig, PreTrainedModel
 
+from harness.checkpoints.weightfiles import loaded_safetensors
 from harness.errors import BadInput
 
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
@@ -42,7 +43,7 @@ def dequantized_weights(
     folder: Path, config: PretrainedConfig, dtype: torch.dtype
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """An FP8 checkpoint's tensors times their scales, which are per tensor, per row or per block."""
-    files = [safe_open(path, "pt") for path in sorted(folder.glob("model*.safetensors"))]
+    files = [safe_open(path, "pt") for path in loaded_safetensors(folder)]
     homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (not a dict)
     block = config.quantization_config.get("weight_block_size")
     exact = torch.promote_types(dtype, torch.float32)

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from fnmatch import fnmatch
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,10 +14,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from harness.checkpoints import shards
 from harness.checkpoints.drafting import drafted
+from harness.checkpoints.reading import TIED_BY_DEFAULT
 from harness.checkpoints.tensorfile import TensorWriter
 from harness.cli.main import main
 from tests.conftest import SMOLLM
@@ -172,6 +174,8 @@ INDEX = "pytorch_model.bin.index.json"
         (lambda s: (s / "config.json").write_text('{"quantization_config": {"a": 1}}'), "--dtype fp16", "quantised"),
         (lambda s: (s / "config.json").write_text("{"), "", "config.json cannot be read"),
         (lambda s: (s / "config.json").unlink(), "", "no config.json"),
+        (lambda s: (s / "tokenizer.json").symlink_to("../blobs/gone"), "", "tokenizer.json"),
+        (lambda s: (s / "pytorch_model.bin").symlink_to("../blobs/gone"), "", "No such file"),
     ],
 )
 def test_bad_input_leaves_nothing_behind(convert, source, tmp_path, damage, words, message):
@@ -186,15 +190,92 @@ def test_bad_input_leaves_nothing_behind(convert, source, tmp_path, damage, word
 
 def test_the_target_must_be_new_or_empty_and_outside_the_source(convert, source, tmp_path):
     (tmp_path / "link").symlink_to(source)
-    (tmp_path / "empty").mkdir()
+    (tmp_path / "empty").mkdir(0o700)
     assert convert(source, tmp_path / "empty").code == 0
+    assert (tmp_path / "empty").stat().st_mode & 0o777 == 0o700
+    left = shutil.copytree(source, tmp_path / ".killed.partial" / "content")
     before = contents(tmp_path)
+    assert "would remove" in convert(left, tmp_path / "killed").err
     refusals = {source: "is the source", tmp_path / "link": "is the source", source / "new": "lies within"}
     for target, message in (refusals | {tmp_path / "empty": "not an empty folder"}).items():
         assert message in convert(source, target).err
     assert contents(tmp_path) == before
     with drafted(tmp_path / "busy"):
         assert "Another conversion" in convert(source, tmp_path / "busy").err
+
+
+@pytest.mark.parametrize(
+    ("config", "kept"),
+    [
+        ({"model_type": "llama"}, True),
+        ({"model_type": "llama", "tie_word_embeddings": True}, False),
+        ({"model_type": "gpt2"}, False),
+        ({"model_type": "mine", "tie_word_embeddings": True, "auto_map": {}}, True),
+    ],
+)
+def test_a_shared_head_is_left_out_only_if_transformers_will_tie_it_again(convert, tmp_path, config, kept):
+    tensors = dict.fromkeys(["embedding", "lm_head.weight"], torch.ones(2, 2))
+    assert convert(checkpoint(tmp_path / "source", tensors, config), tmp_path / "target").code == 0
+    assert ("lm_head.weight" in stored(tmp_path / "target")) == kept
+
+
+def test_transformers_ties_the_families_that_we_take_as_tied():
+    assert all(AutoConfig.for_model(family).tie_word_embeddings for family in TIED_BY_DEFAULT)
+
+
+def test_a_stray_safetensors_file_is_not_taken_for_the_weights(convert, source, tmp_path):
+    save_file({"head": torch.ones(1)}, source / "model_head.safetensors")
+    assert convert(source, tmp_path / "target").code == 0
+    assert sorted(stored(tmp_path / "target")) == [f"w{n}" for n in range(6)]
+
+
+def test_the_index_may_give_a_shard_any_name_and_the_config_names_no_old_file(convert, source, tmp_path):
+    (source / SECOND).rename(source / "extra.bin")
+    (source / INDEX).write_text((source / INDEX).read_text().replace(SECOND, "extra.bin"))
+    (source / "config.json").write_text(json.dumps({"transformers_weights": INDEX}))
+    assert convert(source, tmp_path / "target").code == 0
+    assert len(stored(tmp_path / "target")) == 6
+    assert json.loads((tmp_path / "target" / "config.json").read_text()) == {}
+
+
+@pytest.mark.parametrize("online", [True, False])
+def test_a_hub_model_brings_its_licence_and_templates(convert, source, tmp_path, monkeypatch, online):
+    snapshot, extras = tmp_path / "snapshot", ["LICENSE", "README.md", "additional_chat_templates/tools.jinja"]
+    for name in extras:
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(name)
+
+    def download(_, revision, allow_patterns, ignore_patterns):
+        for blob in contents(source):
+            name = str(blob.relative_to(source))
+            if any(fnmatch(name, p) for p in allow_patterns) and not any(fnmatch(name, p) for p in ignore_patterns):
+                if name in extras and not online:
+                    raise OSError("offline")
+                (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+                (snapshot / name).symlink_to(blob)
+        return snapshot
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    done = convert("org/name", tmp_path / "target")
+    assert (done.code, "could not be fetched" in done.err) == (0, not online)
+    assert [(tmp_path / "target" / name).is_file() for name in extras] == [online] * 3
+    assert not any(path.is_symlink() for path in (tmp_path / "target").rglob("*"))
+
+
+def test_an_interruption_does_not_wait_for_a_large_tensor(convert, tmp_path, monkeypatch):
+    fill, pieces = TensorWriter.fill, []
+
+    def fill_slowly(writer, name, *piece):
+        if name == "small":
+            raise KeyboardInterrupt
+        pieces.append(fill(writer, name, *piece))
+        time.sleep(0.1)
+
+    monkeypatch.setattr(TensorWriter, "fill", fill_slowly)
+    source = checkpoint(tmp_path / "source", {"large": torch.ones(1).expand(40 * 2**21), "small": torch.ones(1)})
+    assert convert(source, tmp_path / "target").code == 130
+    assert len(pieces) < 40
+    assert names_in(tmp_path) == ["source"]
 
 
 def test_a_tensor_of_many_pieces_keeps_its_order(convert, tmp_path):
@@ -214,6 +295,19 @@ def test_check_load_notices_a_missing_weight(convert, tiny, tmp_path):
     source = checkpoint(tmp_path / "source", weights, json.loads((tiny() / "config.json").read_text()))
     assert "no model.norm.weight" in convert(source, tmp_path / "target", "--check-load").err
     assert not (tmp_path / "target").exists()
+
+
+def test_check_load_names_a_weight_of_the_wrong_shape(convert, tiny, tmp_path):
+    weights = stored(tiny()) | {"model.norm.weight": torch.ones(3)}
+    source = checkpoint(tmp_path / "source", weights, json.loads((tiny() / "config.json").read_text()))
+    assert "model.norm.weight does not have the shape" in convert(source, tmp_path / "target", "--check-load").err
+
+
+def test_check_load_keeps_the_architecture_when_there_is_no_code_to_trust(convert, tiny, tmp_path):
+    weights = {name: tensor for name, tensor in stored(tiny()).items() if name != "lm_head.weight"}
+    config = json.loads((tiny() / "config.json").read_text()) | {"architectures": ["LlamaModel"]}
+    source = checkpoint(tmp_path / "source", weights, config)
+    assert convert(source, tmp_path / "target", "--check-load", "--trust-remote-code").code == 0
 
 
 @pytest.mark.parametrize("offset", [-1, -(2**23) - 13])

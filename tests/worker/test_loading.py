@@ -61,6 +61,7 @@ def test_an_fp8_checkpoint_is_dequantised(sweep, tiny, tmp_path, scales):
             quantized |= {name: codes.view(weight.shape), name + suffix: scale[:, 0, :, 0].contiguous()}
             weights[name] = (codes.float() * scale).view(weight.shape)
     save_file(quantized, stored / "model.safetensors", {"format": "pt"})
+    save_file({"lm_head.weight": weights["lm_head.weight"] * 0}, stored / "model_stale.safetensors")
     save_file(weights, expected / "model.safetensors", {"format": "pt"})
     settings = {"quant_method": "fp8", "weight_block_size": [128, 128] if scales == "block" else None}
     config = json.loads((stored / "config.json").read_text()) | {"quantization_config": settings}

@@ -19,8 +19,9 @@ from transformers import PreTrainedModel
 
 from harness.backends.fused.formats import FP8, Matrix
 from harness.backends.fused.projections import Projection, linear_names, projections, replace_linears
-from harness.checkpoints.sources import WEIGHT_FILES, content_id, locate
+from harness.checkpoints.sources import content_id, locate
 from harness.checkpoints.tensorfile import TensorReader, TensorWriter, entry_bytes, require_disk
+from harness.checkpoints.weightfiles import find_weights
 from harness.config import Cell, digest
 from harness.errors import BadInput
 from harness.worker.loading import skeleton
@@ -40,8 +41,7 @@ def weights_id(cell: Cell) -> str:
     if cell.model.weights == "random":
         return f"random-{cell.seed}"
     folder = locate(cell.model.name, None if Path(cell.model.name).is_dir() else cell.model.revision)
-    files = next((found for pattern in WEIGHT_FILES if (found := sorted(folder.glob(pattern)))), [])
-    return digest([content_id(file) for file in files])
+    return digest([content_id(file) for file in find_weights(folder)])
 
 
 def check_target(path: Path, origin: Origin) -> None:
