@@ -34,7 +34,7 @@ def convert(
     config = read_json(folder / "config.json")
     tensors = read_checkpoint(weights, config, scratch=draft.parent)
     cast = getattr(torch, dtype) if dtype else None
-    if cast and (config.get("quantization_config") or any(_is_fp8(tensor) for tensor in tensors.values())):
+    if cast and _is_quantized(config, tensors):
         raise BadInput("This checkpoint is quantised, and a cast would spoil its scales.\nLeave --dtype out.")
     sizes = {name: tensor.numel() * dtype_after(tensor, cast).itemsize for name, tensor in tensors.items()}
     if shard_count:
@@ -86,8 +86,13 @@ def check_load(folder: Path, trust_remote_code: bool) -> None:
         raise BadInput(f"{misshapen[0]} does not have the shape that config.json gives it.\nCheck config.json.")
 
 
-def _is_fp8(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.itemsize == 1
+def _is_quantized(config: dict[str, Any], tensors: dict[str, Tensor]) -> bool:
+    """A model of several parts may say so in one part's config, and early GPTQ and AWQ checkpoints in none."""
+    parts = [config, *(value for value in config.values() if isinstance(value, dict))]
+    return any(part.get("quantization_config") for part in parts) or any(
+        name.endswith(".qweight") or (tensor.is_floating_point() and tensor.itemsize == 1)
+        for name, tensor in tensors.items()
+    )
 
 
 def _copy_side_files(folder: Path, draft: Path) -> None:

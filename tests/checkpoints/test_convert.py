@@ -172,6 +172,8 @@ INDEX = "pytorch_model.bin.index.json"
             "big holds 7e+04, which overflows",
         ),
         (lambda s: (s / "config.json").write_text('{"quantization_config": {"a": 1}}'), "--dtype fp16", "quantised"),
+        (lambda s: checkpoint(s, {"w": IDS}, {"text_config": {"quantization_config": 1}}), "--dtype fp16", "quantised"),
+        (lambda s: checkpoint(s, {"w.qweight": IDS}), "--dtype bf16", "quantised"),
         (lambda s: (s / "config.json").write_text("{"), "", "config.json cannot be read"),
         (lambda s: (s / "config.json").unlink(), "", "no config.json"),
         (lambda s: (s / "tokenizer.json").symlink_to("../blobs/gone"), "", "tokenizer.json"),
