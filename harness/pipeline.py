@@ -78,10 +78,8 @@ class Pipeline:
         return answers[0] if isinstance(inputs, str) or isinstance(inputs[0], Mapping) else answers
 
     def _encode(self, prompt: Prompt) -> list[int]:
-        tokenizer = self._inspector.tokenizer
-        if _is_prefill(prompt) and tokenizer.chat_template:
-            text = tokenizer.apply_chat_template(prompt.messages, tokenize=False, continue_final_message=True)
-            return tokenizer(text, add_special_tokens=False)["input_ids"]
+        if prompt.messages and _is_prefill(prompt):
+            return self._inspector.encode_prefill(prompt.messages, prompt.where)
         placed = (prompt.where, prompt.messages or prompt.text or "")
         return self._inspector.encode_prompts(self._cell, [placed])["ids"][0]
 

@@ -51,3 +51,10 @@ def test_a_bad_request_says_why(pipelines, request_, message):
 def test_it_refuses_what_needs_other_processes():
     with pytest.raises(harness.BadInput, match="in this process"):
         harness.Pipeline("backend=deepspeed", "ranks=2")
+
+
+def test_a_template_that_refuses_a_prefill_says_why(pipelines, monkeypatch):
+    ours = pipelines[0]
+    monkeypatch.setattr(ours._inspector.tokenizer, "chat_template", "{{ raise_exception('no content allowed') }}")
+    with pytest.raises(harness.BadInput, match="template refuses this: no content allowed"):
+        ours({"inputs": [*CHAT, {"role": "assistant", "content": "It is"}]})

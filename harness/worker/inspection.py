@@ -136,6 +136,10 @@ class Inspector:
             "texts": [prompt if isinstance(prompt, str) else rendered[i] for i, (_, prompt) in enumerate(prompts)],
         }
 
+    def encode_prefill(self, messages: list[dict], where: str) -> list[int]:
+        """A conversation whose last message the model is to continue."""
+        return self._encode(self._render(messages, where, prefill=True))
+
     def scoring_passages(self, cell: Cell, text: str | None) -> list[list[int]]:
         _, window = find_window(self.config) or ("", None)
         if self.tokenizer is not None:
@@ -175,11 +179,13 @@ class Inspector:
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def _render(self, prompt: str | list[dict], where: str) -> str:
+    def _render(self, prompt: str | list[dict], where: str, prefill: bool = False) -> str:
         if not self.tokenizer.chat_template:
             raise BadInput("This tokenizer has no chat template.\nUse plain prompts, and leave workload.chat off.")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            return self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=not prefill, continue_final_message=prefill
+            )
         except TemplateError as error:
             raise BadInput(f"{where}: the model's chat template refuses this: {error}\nChange or remove it.") from None
