@@ -8,18 +8,18 @@ from harness.errors import Aborted, BadInput
 if TYPE_CHECKING:
     from harness.analysis.comparison import compare
     from harness.analysis.loading import load
+    from harness.cli.run import run
     from harness.pipeline import Pipeline
-    from harness.supervising.sweep import run
 
 __all__ = ["Aborted", "BadInput", "Pipeline", "compare", "load", "run"]
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 
 # Imported on first use, because workers import this package too and must not load Hydra or pandas.
 _HOMES = {
     "compare": "harness.analysis.comparison",
     "load": "harness.analysis.loading",
     "Pipeline": "harness.pipeline",
-    "run": "harness.supervising.sweep",
+    "run": "harness.cli.run",
 }
 
 

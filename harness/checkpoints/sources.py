@@ -43,7 +43,7 @@ def fetch_weights(name: str, folder: Path) -> list[Path]:
         return files
     raise BadInput(
         f"{name} has no weights in a form that we load ({' or '.join(WEIGHT_FILES)}).\n"
-        "GGUF, ONNX and adapter files are not supported. To time its shape alone, add model.weights=random."
+        "GGUF, ONNX and adapter files are not supported. A run can time its shape alone, with model.weights=random."
     )
 
 

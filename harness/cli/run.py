@@ -1,4 +1,4 @@
-"""`harness [OVERRIDE...]`: run one cell, or a sweep."""
+"""`harness [OVERRIDE...]` and `harness.run`: run one cell, or a sweep."""
 
 from __future__ import annotations
 
@@ -9,6 +9,10 @@ from harness.errors import BadInput
 from harness.redaction import remember_secrets
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
+    import pandas as pd
+
     from harness.supervising.sweep import Sweep
 
 
@@ -43,6 +47,22 @@ def build_sweep(arguments: argparse.Namespace, words: list[str], may_sweep: bool
     if any(cell.capture.modules != "*" for cell in cells) and not any(cell.capture.activations for cell in cells):
         raise BadInput("capture.modules has no effect while nothing is captured.\nAdd capture=activations.")
     return Sweep(cells, ["harness", *words], composer.import_paths)
+
+
+def run(*overrides: str, config_dir: str | Path | None = None) -> pd.DataFrame:
+    """Run one cell or a sweep, as the command does, and return its rows.
+
+    A cell that fails is a row with that status. With `dry_run=true` the result is the plan. Under a runner, every
+    rank must call this, and only rank 0 gets rows.
+    """
+    from harness.supervising.sweep import Outcome, conduct
+
+    words = [*(["--config-dir", str(config_dir)] if config_dir else []), *overrides]
+    outcomes: list[Outcome] = []
+    conduct(lambda: build_sweep(parse(words), words, may_sweep=True), outcomes.append)
+    import pandas as pd
+
+    return outcomes[0].rows if outcomes else pd.DataFrame()
 
 
 def main(argv: list[str]) -> int:

@@ -53,22 +53,6 @@ class Outcome:
         return 0 if (self.rows["status"] == "ok").any() else 2
 
 
-def run(*overrides: str, config_dir: str | Path | None = None) -> pd.DataFrame:
-    """Run one cell or a sweep, as the command does, and return its rows.
-
-    A cell that fails is a row with that status. With `dry_run=true` the result is the plan. Under a runner, every
-    rank must call this, and only rank 0 gets rows.
-    """
-    from harness.cli.run import build_sweep, parse
-
-    words = [*(["--config-dir", str(config_dir)] if config_dir else []), *overrides]
-    outcomes: list[Outcome] = []
-    conduct(lambda: build_sweep(parse(words), words, may_sweep=True), outcomes.append)
-    import pandas as pd
-
-    return outcomes[0].rows if outcomes else pd.DataFrame()
-
-
 def conduct(describe_sweep: Callable[[], Sweep], present: Callable[[Outcome], None]) -> int:
     """Lead a sweep or, on another rank of a runner, follow its lead. Returns the exit code."""
     launch = find_launch()
