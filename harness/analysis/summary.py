@@ -26,9 +26,8 @@ _RECORD_COLUMNS = (
 def print_summary(rows: pd.DataFrame) -> None:
     if rows.empty:
         return
-    pools = pool_rows(rows)
-    names = Names(pools)
-    print_blocks(summary_blocks(sorted(pools, key=names.order), names))
+    pools = pool_rows(rows)  # in the first round's order, which is the one that the user typed
+    print_blocks(summary_blocks(pools, Names(pools)))
 
 
 def summary_blocks(pools: Sequence[Pool], names: Names, columns: Sequence[str] = ()) -> list[Block]:

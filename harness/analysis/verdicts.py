@@ -35,7 +35,7 @@ def comparison_blocks(comparison: Comparison) -> list[Block]:
                 "interval": f"{_bound(record['low'])} to {_bound(record['high'])}" if record["high"] else "",
                 "verdict": record["verdict"],
                 "rounds": _change(str(record["rounds_before"]), str(record["rounds_after"])),
-                "peak memory": f"{memory[1] / memory[0] - 1:+.0%}" if all(memory) else "",
+                "peak memory": f"{memory[1] / memory[0] - 1:+z.0%}" if all(memory) else "",
                 "kl": _change(number(record["kl_before"]), number(record["kl_after"])),
                 "fidelity": _change(record["fidelity_before"], record["fidelity_after"]),
                 "output": record["output"] + ("" if agreed is None else f" at token {agreed + 1}"),

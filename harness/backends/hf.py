@@ -38,6 +38,8 @@ class HF(Backend):
         return self.compile or self.attention == "flex_attention"
 
     def validate(self) -> None:
+        if "sym_" in (self.quant or ""):
+            raise BadInput(f"backend.quant={self.quant} is a format of BigDL's.\nAdd backend=bigdl.")
         if self.quant is not None:
             require_choice("backend.quant", self.quant, ["int8", "nf4"])
         if self.attention is not None:

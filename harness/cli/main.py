@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import sys
+from difflib import get_close_matches
 from importlib import import_module
 
 from harness.errors import Aborted, BadInput
@@ -34,6 +35,8 @@ def main(argv: list[str] | None = None) -> int:
     if argv is None and command in ("show", "compare", "report"):
         gc.disable()  # the process is ours and keeps all that it reads, so collecting would only slow a large table
     try:
+        if command == "run" and words and words[0].isalpha() and (near := get_close_matches(words[0], COMMANDS, n=1)):
+            raise BadInput(f"{words[0]} is not a command.\nDid you mean {near[0]}?")
         return import_module(f"harness.cli.{command}").main(words)
     except (BadInput, Aborted) as error:
         print("error: " + plain(redact(str(error))).replace("\n", "\n       "), file=sys.stderr)

@@ -17,8 +17,8 @@ def main(argv: list[str]) -> int:
     remember_secrets(argv)
     parser = argparse.ArgumentParser("harness rerun", description="Measure a cell again, from its stored config.")
     parser.add_argument("table")
-    parser.add_argument("cell_id", help="the cell's id, or a start of it that only one cell has")
-    parser.add_argument("overrides", nargs="*", help="keys to set anew, such as output= or label=")
+    parser.add_argument("cell_id", help="an id that `harness show` prints, or a start of it that only one has")
+    parser.add_argument("overrides", nargs="*", default=[], help="keys to set anew, such as output= or label=")
     parser.add_argument("--config-dir", action="append", default=[], help="the folder of your own backend")
     arguments = parser.parse_intermixed_args(argv)
     from harness.cli.outcome import present

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise BadInput(f"{message}\nSee: harness --help")
+        raise BadInput(f"{message}\nSettings are written key=value. See: harness --help")
 
 
 def parse(words: list[str]) -> argparse.Namespace:

@@ -30,6 +30,10 @@ from harness.planning.overrides import MAX_CELLS, TEXT_KEYS, Axis, parse_overrid
 GROUPS = ("backend", "model", "workload", "capture", "experiment")
 KEYS = [key for key, _, _ in describe(Cell())]
 _OPEN_KEYS = ("backend.", "model.config.", "workload.generate.", "placement.max_memory.", "placement.device_map.")
+_ELSEWHERE = {
+    "model": " Any hub id or folder goes in model.name=.",
+    **dict.fromkeys(("backend", "experiment"), " One of your own needs --config-dir."),
+}
 
 Choice = tuple[Axis, Any]
 
@@ -109,7 +113,7 @@ class Composer:
                 raise BadInput(f"{axis.key} has no effect here.\nUse -m, --config-dir or output= instead.")
             if self._is_group(axis, value):
                 if str(value) not in (known := self.options(axis.key)):
-                    other = " Any hub id or folder goes in model.name=." if axis.key == "model" else ""
+                    other = _ELSEWHERE.get(axis.key, "")
                     raise BadInput(
                         f"{axis.key}={value} is not a known {axis.key}.\n{suggest(str(value), known)}{other}"
                     )
@@ -165,7 +169,7 @@ class Composer:
             except (ImportError, AttributeError, ValueError) as error:
                 raise BadInput(
                     f"backend={options['name']} has the _target_ {target!r}, which cannot be imported: {error}\n"
-                    "Name a Backend class in a module of your config folder."
+                    "Name a Backend class in a module of your config folder, and that folder with --config-dir."
                 ) from error
             if not (isinstance(kind, type) and issubclass(kind, Backend)):
                 raise BadInput(f"{target} is not a subclass of harness.backends.base.Backend.")

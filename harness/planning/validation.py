@@ -20,6 +20,10 @@ _SIZE = re.compile(r"\d+(\.\d+)?[KMG]i?B", re.IGNORECASE)
 def normalize(cell: Cell, runner_ranks: int | None) -> None:
     """Check a cell, and settle in place whatever needs no look at the machine or the model."""
     cell.dtype = DTYPE_ALIASES.get(cell.dtype.lower(), cell.dtype.lower())
+    if re.search(r"int|nf4|(fp|float)[48]", cell.dtype):
+        raise BadInput(
+            f"dtype={cell.dtype} is a weight format.\nChoose a backend for it, such as hf-int8 or fused-int4."
+        )
     require_choice("dtype", cell.dtype, ["auto", *DTYPE_BYTES])
     cell.device = cell.device.lower()
     require_choice("device", cell.device, ["auto", "cpu", "cuda"])

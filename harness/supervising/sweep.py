@@ -150,7 +150,7 @@ def _plan(sweep: Sweep, cells: list[Cell], ranks: Ranks, display: Display, launc
     for plan in plans:
         for needed in filter(None, (plan, plan.reference)):
             download = not plan.refusal and not plan.cell.dry_run
-            if download and any(source.from_hub for source in needed.sources):
+            if download and not needed.cell.model.shape and needed.sources[0].from_hub:
                 display.phase(redact(f"download {needed.cell.model.name}"))
             planner.files.fetch(needed.cell.model, download)
     if sweep.expected_id not in (None, plans[0].cell_id) or sweep.revision not in (None, plans[0].revision):
@@ -170,7 +170,9 @@ def _ask(ranks: Ranks, display: Display, job: Job) -> list[Any]:
         if failure.kind in ("input", "unsupported"):
             raise BadInput(str(failure)) from failure
         where = "" if job.python == sys.executable else f" under python={job.python}"
-        raise BadInput(f"The checks failed{where}: {str(failure).removeprefix('rank 0: ')}") from failure
+        cause = str(failure).removeprefix("rank 0: ")
+        advice = "\nInstall it in that environment." if cause.startswith("ModuleNotFoundError") else ""
+        raise BadInput(f"The checks failed{where}: {cause}{advice}") from failure
 
 
 def _create(table: Path) -> None:

@@ -7,6 +7,7 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from harness.checkpoints.weightfiles import read_json
 from harness.config import Model
 from harness.errors import BadInput, suggest
 
@@ -102,10 +103,16 @@ def load_tokenizer(model: Model) -> PreTrainedTokenizerBase | None:
             return None
         raise BadInput(f"{source} has no tokenizer.\nName a hub id or folder that has it with model.tokenizer=.")
     revision = None if model.tokenizer else model.revision
-    settings = Path(source) / "tokenizer_config.json"
-    if IS_TRANSFORMERS_4 and settings.exists() and b'"TokenizersBackend"' in settings.read_bytes():
-        return transformers.PreTrainedTokenizerFast.from_pretrained(source)  # the class that transformers 5 renamed
-    return AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=model.trust_remote_code)
+    path = Path(source) / "tokenizer_config.json"
+    settings = read_json(path) if IS_TRANSFORMERS_4 and path.exists() else {}
+    # transformers 5 saves a list under a key that 4 has for a mapping, and has renamed a class.
+    options: dict[str, Any] = {}
+    if isinstance(extra := settings.get("extra_special_tokens"), list):
+        options = {"extra_special_tokens": {}, "additional_special_tokens": extra}
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        return transformers.PreTrainedTokenizerFast.from_pretrained(source, **options)
+    options |= {"revision": revision, "trust_remote_code": model.trust_remote_code}
+    return AutoTokenizer.from_pretrained(source, **options)
 
 
 def checkpoint_generation_config(model: Model, config: PretrainedConfig) -> GenerationConfig:

@@ -33,6 +33,7 @@ def test_a_run_ends_with_what_varies_the_numbers_the_text_and_the_failures(table
     print_summary(harness.load(path))
     text = capsys.readouterr().out
     assert headings(text)[:4] == ["backend", "quant", "status", "tokens/s"]
+    assert re.findall(r"^(hf|bigdl|ipex) ", text, re.MULTILINE) == ["hf", "bigdl", "ipex"]
     speeds = pd.Series([32, 16, 8])
     assert re.search(rf"hf +ok +16.0 ±{speeds.std() / speeds.mean():.1%} +2.00 .* faithful +3", text)
     assert re.search(r"bigdl +sym_int4 +ok +64.0 .* degraded", text)

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from harness.errors import Unsupported
 from tests import plain
@@ -58,6 +58,13 @@ def test_ipex_fuses_layers_and_gives_the_same_tokens(sweep, tiny, ipex, ranks):
 def test_ipex_refuses_a_model_that_it_would_leave_as_it_is(sweep, tiny, ipex):
     row = sweep(f"model={tiny('gpt2')}", "backend=ipex", UNSCORED).iloc[0]
     assert (row["status"], row["error"][:22]) == ("unsupported", "IPEX optimises nothing")
+
+
+def test_ipex_reads_a_tokenizer_that_transformers_5_saved(sweep, tiny, ipex, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer.save_pretrained(tmp_path)
+    row = sweep(f"model={tiny(vocab_size=49152)}", f"model.tokenizer={tmp_path}", "backend=ipex", UNSCORED).iloc[0]
+    assert list(row["outputs"]) == tokenizer.batch_decode(plain.token_lists(row), skip_special_tokens=True)
 
 
 def test_a_model_too_new_for_ipex_leaves_the_rest_of_the_sweep_alone(sweep, tiny, ipex, tmp_path):

@@ -104,3 +104,8 @@ def test_openmps_own_binding_keeps_every_core_and_changed_options_are_shown(cli,
     done = cli(*words, env={"OMP_PROC_BIND": "close"})
     assert pd.read_parquet(tmp_path)["threads"][0] == min(len(physical_cores()), cpu_quota())
     assert "backend.attention=eager" in done.stdout
+
+
+def test_a_misspelt_command_is_not_taken_for_a_run(cli):
+    done = cli("compair", "results/runs")
+    assert done.returncode == 2 and "Did you mean compare?" in done.stderr

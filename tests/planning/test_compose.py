@@ -101,6 +101,9 @@ def test_hydras_quoting_still_makes_lists_and_sweeps_of_prompts():
         ("placement.max_memory.cpu=lots", "no size"),
         ("seed=range(1,5,0)", "cannot be expanded"),
         ("output=~no-such-user/table", "does not exist"),
+        ("dtype=int8", "Choose a backend"),
+        ("backend.quant=sym_int8", "Add backend=bigdl"),
+        ("+experiment=mine", "--config-dir"),
         ("bigdl", "not an override"),
     ],
 )
