@@ -45,6 +45,8 @@ def _copy_file(
             if stopped.is_set():
                 return
             values = _cast(name, piece, cast)
+            # A write would allocate these pages under the file's lock, which is most of its time on a virtual machine.
+            reader.page_in(name, start, values.nbytes)
             writer.fill(name, values, start)
             intact &= reader.holds(name, values, start)
             start += len(piece)

@@ -6,7 +6,7 @@ import mmap
 import os
 import shutil
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -41,7 +41,7 @@ DTYPE_CODES = {
 MAX_HEADER_BYTES = 100_000_000  # the library opens no larger one
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 _LARGE_BYTES = 2**20
-_COMPARED_BYTES = 2**18  # stays in a core's own cache
+_CHUNK_BYTES = 2**18  # stays in a core's own cache
 _LENGTH = struct.Struct("<Q")
 
 
@@ -172,16 +172,25 @@ class TensorReader:
 
     def holds(self, name: str, values: Tensor, start: int = 0) -> bool:
         """Whether the elements from `start` on are these, bit for bit."""
-        data, offset = raw_bytes(values), self._offset(name, start)
-        stored = bytearray()
-        for first in range(0, len(data), _COMPARED_BYTES):
-            expected = data[first : first + _COMPARED_BYTES]
-            if len(stored) != len(expected):
-                stored = bytearray(len(expected))
-            self._read_into(memoryview(stored), offset + first)
-            if stored != expected:  # a bytearray compares with memcmp, and a memoryview byte by byte
-                return False
-        return values.dtype == self.dtype(name)
+        data = raw_bytes(values)
+        # A bytearray compares with memcmp, and a memoryview byte by byte.
+        return values.dtype == self.dtype(name) and all(
+            stored == data[first : first + len(stored)] for first, stored in self._chunks(name, start, len(data))
+        )
+
+    def page_in(self, name: str, start: int, size: int) -> None:
+        """Bring `size` bytes from element `start` on into the system's cache, unless they might cross a network."""
+        if os.major(os.fstat(self._file.fileno()).st_dev):  # a network's file system has no block device
+            for _ in self._chunks(name, start, size):
+                pass
+
+    def _chunks(self, name: str, start: int, size: int) -> Iterator[tuple[int, bytearray]]:
+        """Each chunk's place within the `size` bytes, and its content, which the next one overwrites."""
+        offset, chunk = self._offset(name, start), bytearray(min(size, _CHUNK_BYTES))
+        for first in range(0, size, _CHUNK_BYTES):
+            del chunk[size - first :]
+            self._read_into(memoryview(chunk), offset + first)
+            yield first, chunk
 
     def _offset(self, name: str, element: int) -> int:
         return self._start + self._entries[name]["data_offsets"][0] + element * self.dtype(name).itemsize
