@@ -4,14 +4,14 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 from itertools import chain
 from typing import Any
 
 import yaml
 
-from harness.analysis.pooling import Pool
+from harness.analysis.pooling import Pool, parse_settings
 from harness.backends.base import build_backend
 from harness.config import WORK_KEYS, Cell, describe, flatten
 
@@ -79,11 +79,12 @@ class Names:
         also = [key for key in also if key not in _ASKED_BY]
         self.settings = {pool: _settings(pool) | {key: as_text(pool.value(key)) for key in also} for pool in pools}
         self.varying = self._find_varying()
+        self._cells = {pool: {key: own.get(key, "") for key in self.varying} for pool, own in self.settings.items()}
         self.environments: dict[str, str] = {}  # what sets each apart, and its number, if names need them
         self._tell_twins_apart()
 
-    def cells(self, pool: Pool) -> dict[str, str]:
-        return {key: self.settings[pool].get(key, "") for key in self.varying}
+    def cells(self, pool: Pool) -> Mapping[str, str]:
+        return self._cells[pool]
 
     def name(self, pool: Pool) -> str:
         return phrase(self.cells(pool)) or phrase({"backend": self.settings[pool]["backend"]})
@@ -122,11 +123,9 @@ class Names:
 
     def _tell_twins_apart(self) -> None:
         measured = [pool for pool in self.settings if pool.ok]
+        groups = self._alike(measured)
         for column in ("revision", "environment", "cell_id"):
-            groups = defaultdict(list)
-            for pool in measured:
-                groups[tuple(self.cells(pool).values())].append(pool)
-            twins = [group for group in groups.values() if len({pool.latest[column] for pool in group}) > 1]
+            twins = [group for group in groups if len({pool.latest[column] for pool in group}) > 1]
             if not twins:
                 continue
             self.varying.append(column)
@@ -137,6 +136,15 @@ class Names:
                     described = phrase({key: as_text(pool.environment.get(key)) or "none" for key in keys}, width=200)
                     text = self.environments.setdefault(described, str(len(self.environments) + 1))
                 self.settings[pool][column] = text
+            for pool, settings in self.settings.items():
+                self._cells[pool][column] = settings.get(column, "")
+            groups = self._alike(measured)
+
+    def _alike(self, pools: Iterable[Pool]) -> list[list[Pool]]:
+        groups = defaultdict(list)
+        for pool in pools:
+            groups[tuple(self._cells[pool].values())].append(pool)
+        return list(groups.values())
 
 
 @cache
@@ -167,6 +175,10 @@ def _settings(pool: Pool) -> dict[str, str]:
             settings["device_name"] = as_text(row["device_name"])
         elif name == "ranks":
             settings["parallel"] = "" if row["parallel"] == "none" else as_text(row["parallel"])
-    return settings | {
-        key: as_text(value) for key, value in config.items() if is_work_key(key) and key not in _ASKED_BY
-    }
+    return settings | _other_work_settings(row["config"])
+
+
+@lru_cache(maxsize=2**15)
+def _other_work_settings(config: str | None) -> dict[str, str]:
+    pairs = parse_settings(config).items()
+    return {key: as_text(value) for key, value in pairs if is_work_key(key) and key not in _ASKED_BY}
