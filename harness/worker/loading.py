@@ -1,4 +1,8 @@
-"""Turning a cell's model into a transformers model, once for every backend."""
+"""Turning a cell's model into a transformers model, once for every backend.
+
+Parameters are never frozen, because that changes the work. After a batch's prefill the head's input is strided, and
+torch multiplies a frozen weight by such an input once for each sequence.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -76,7 +80,7 @@ def _adopt(model: PreTrainedModel, weights: dict[str, torch.Tensor]) -> PreTrain
         # A config may say "tied" of a checkpoint that has two different matrices, and then both count.
         tied = name != owner and (name not in weights or weights[name].data_ptr() == weights[owner].data_ptr())
         adopted[name] = adopted[owner] if tied else torch.nn.Parameter(weights[name], requires_grad=False)
-    model.requires_grad_(False).load_state_dict(weights | adopted, strict=False, assign=True)
+    model.load_state_dict(weights | adopted, strict=False, assign=True)
     return model
 
 
@@ -111,7 +115,7 @@ def _read(cell: Cell, folder: Path, config: PretrainedConfig, dtype: torch.dtype
             f"The checkpoint has no weights of the right shape for {absent[0]} ({len(absent)} tensors in all).\n"
             "Check the checkpoint and model.config, or time the shape alone with model.weights=random."
         )
-    return model.eval().requires_grad_(False)
+    return model.eval()
 
 
 def _stored_dtype(folder: Path) -> torch.dtype | None:

@@ -1,12 +1,44 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from harness.backends.fused.formats import Matrix
+from harness.backends.fused.projections import Projection
+from harness.backends.hf import HF
+from harness.config import Cell, Model
+from harness.worker.job import Batch
+from harness.worker.loading import load_mapped, load_model
+from harness.worker.timing import make_request
+from harness.worker.world import World
 from tests import plain
 from tests.conftest import SMOLLM
+
+
+def products(generate):
+    """Each matrix product of a call, with its shapes."""
+    with torch.no_grad(), torch.profiler.profile(record_shapes=True) as profile:
+        generate()
+    return [(event.name, event.input_shapes) for event in profile.events() if event.name.endswith("mm")]
+
+
+@pytest.mark.parametrize("way", ["pretrained", "random", "mapped"])
+def test_a_batch_runs_the_products_of_plain_transformers(tiny, way):
+    cell = Cell(model=Model(str(tiny()), weights="random" if way == "random" else "pretrained"), dtype="float32")
+    world, ids = World(torch.device("cpu"), Path()), torch.arange(1, 13).view(3, 4)
+    engine = HF().prepare((load_mapped if way == "mapped" else load_model)(cell, world), cell, world)
+    request, model = make_request(Batch(ids.tolist(), 2), world.device), plain.load(tiny())
+    expected = products(lambda: model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=2))
+    assert len(expected) >= 30
+    assert products(lambda: engine.generate(request, lambda: None)) == expected
+
+
+def test_a_merged_head_reads_its_weights_once_for_a_whole_batch():
+    head, last_tokens = Projection(Matrix(torch.ones(5, 8))), torch.ones(3, 4, 8)[:, -1:]
+    assert products(lambda: head(last_tokens)) == [("aten::mm", [[3, 8], [8, 5]])]
 
 
 def test_half_the_layers_on_disk_give_the_same_tokens(sweep):

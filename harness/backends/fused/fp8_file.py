@@ -108,7 +108,7 @@ def load(path: Path, cell: Cell, device: torch.device) -> PreTrainedModel:
 
     replace_linears(model, read_projection)
     rest = {name: read(name).to(dtype) for name, _ in model.named_parameters()}
-    model.requires_grad_(False).load_state_dict(rest, strict=False, assign=True)
+    model.load_state_dict(rest, strict=False, assign=True)
     model.register_buffer("cache_scales", read("cache_scales"))
     return model.to(device)
 

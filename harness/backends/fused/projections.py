@@ -51,7 +51,8 @@ class Projection(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self._kernels is None:
-            return nn.functional.linear(inputs, self.weight, self.bias)
+            # With strided inputs, torch would multiply a weight that needs no gradient once for each sequence.
+            return nn.functional.linear(inputs.contiguous(), self.weight, self.bias)
         source = inputs.reshape(-1, self.inputs).to(self._kernels.activation_dtype(inputs.dtype)).contiguous()
         target = source.new_empty(len(source), self.outputs)
         self._kernels.build([Project("projection", self, source, target)])(len(source), None)
