@@ -13,16 +13,16 @@ sweep() {
 
 [ $# -gt 0 ] || set -- integers floats ladder batch long start
 few=(workload.new_tokens=8 measure.warmup=1 measure.repeats=3 fidelity.enabled=false)
+rounds=measure.rounds=3
 for part in "$@"; do
     case $part in
     integers)
-        sweep backend=bigdl,llama-cpp-q4_0,fused-int4,llama-cpp-q8_0,fused-int8 dtype=bf16 workload.new_tokens=64 \
-            measure.rounds=3
+        sweep backend=bigdl,llama-cpp-q4_0,fused-int4,llama-cpp-q8_0,fused-int8 dtype=bf16 workload.new_tokens=64 "$rounds"
         ;;
-    floats) sweep backend=ipex,fused dtype=fp32,bf16 workload.new_tokens=64 ;;
+    floats) sweep backend=ipex,fused dtype=fp32,bf16 workload.new_tokens=64 "$rounds" ;;
     ladder) sweep +experiment=ladder dtype=fp32 measure.repeats=3 ;;
-    batch) sweep backend=hf-compiled,fused model=qwen3-0.6b model.weights=random workload.batch_size=8 "${few[@]}" ;;
-    long) sweep backend=hf-compiled,fused workload.prompt_tokens=2048 "${few[@]}" ;;
+    batch) sweep backend=hf-compiled,fused model=qwen3-0.6b model.weights=random workload.batch_size=8 "${few[@]}" "$rounds" ;;
+    long) sweep backend=hf-compiled,fused workload.prompt_tokens=2048 "${few[@]}" "$rounds" ;;
     start)
         cache=$(mktemp -d)
         for label in cold warm; do

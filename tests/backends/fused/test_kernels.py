@@ -12,8 +12,10 @@ import torch
 
 from harness.backends.fused.cpu import kernels as cpu_kernels
 from harness.backends.fused.cpu import machine
-from harness.backends.fused.cpu.tiles import Tiles
+from harness.backends.fused.cpu.tiles import PAIRED, Tiles, host_tiles
+from harness.backends.fused.formats import Matrix
 from harness.backends.fused.instructions import kernels_for
+from harness.backends.fused.projections import Projection
 from tests.backends.fused.cases import CASES, Attention, Product
 from tests.backends.fused.logits import plain_logits, relative_error
 from tests.backends.fused.tiny import make_request, tiny_cell, tiny_model
@@ -26,6 +28,11 @@ HOPPER, AMPERE = (90, 132, 232_448), (86, 84, 101_376)  # capability, processors
 def tolerance(case):
     """float32's rounding, except that integer weights meet inputs rounded to 16 bits."""
     return 1e-4 if getattr(case, "quant", None) in ("int8", "int4") else 5e-6
+
+
+@cache
+def generic_tiles(kind, group_size=0):
+    return Tiles(kind, group_size, "generic", "")
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +84,8 @@ def test_triton_kernels_compile_for_real_gpus_and_fit_their_shared_memory(gpu, c
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_cpu_reads_16_bit_weights_exactly_and_rounds_only_its_cache(dtype):
+def test_a_cpu_reads_16_bit_weights_exactly_and_rounds_only_its_cache(monkeypatch, dtype):
+    monkeypatch.setattr(cpu_kernels, "host_prefers_pairs", lambda: False)
     product, attention = Product(None, 9, norm=True, gate="silu"), Attention((40, 7), group=2)
     assert relative_error(product.run(kernels_for(CPU), dtype), product.expected(dtype)) < 5e-6
     error = relative_error(attention.run(kernels_for(CPU), dtype), attention.expected(dtype))
@@ -86,6 +94,7 @@ def test_a_cpu_reads_16_bit_weights_exactly_and_rounds_only_its_cache(dtype):
 
 @pytest.mark.parametrize("case", [Product(None, 512, norm=True, gate="silu"), Product(None, 512, add=True)], ids=repr)
 def test_a_long_prefill_multiplies_in_bfloat16_only_where_that_is_native(monkeypatch, case):
+    monkeypatch.setattr(cpu_kernels, "host_prefers_pairs", lambda: False)
     for native, least, most in [(False, 0, 5e-6), (True, 1e-3, 1e-2)]:
         monkeypatch.setattr(cpu_kernels, "has_native_bfloat16", lambda _, native=native: native)
         kernels = kernels_for(CPU)
@@ -93,17 +102,44 @@ def test_a_long_prefill_multiplies_in_bfloat16_only_where_that_is_native(monkeyp
         assert ("bfloat16" in kernels.arithmetic(None, torch.bfloat16, 1)) == native
 
 
+@pytest.mark.parametrize("tiles", [host_tiles, generic_tiles])
+def test_paired_tiles_round_their_inputs_to_bfloat16_and_nothing_else(monkeypatch, tiles):
+    monkeypatch.setattr(cpu_kernels, "host_prefers_pairs", lambda: True)
+    monkeypatch.setattr(cpu_kernels, "host_tiles", tiles)
+    kernels = kernels_for(CPU)
+    assert kernels.arithmetic(None, torch.bfloat16, 1) == "bfloat16"
+
+    def error(case):
+        return relative_error(case.run(kernels, torch.bfloat16), case.expected(torch.bfloat16))
+
+    # These inputs are bfloat16 already, unless they are normed.
+    for rows in (*range(1, 14), 101):
+        assert error(Product(None, rows, inputs=50, gate="silu")) < 5e-6
+    assert error(Product(None, 5, inputs=2304, add=True)) < 5e-6
+    assert error(Product(None, 5, inputs=51, norm=True)) < 5e-6  # an odd width has no pairs, and stays in float32
+    assert 1e-4 < error(Product(None, 9, norm=True)) < 4e-3
+
+    identity = Projection(Matrix(torch.eye(64, dtype=torch.bfloat16)))
+    identity.use(kernels)
+    values = torch.randn(7, 64, generator=torch.Generator().manual_seed(0))
+    values[0, :2] = 1 + torch.tensor([1, 3]) / 256  # ties
+    assert torch.equal(identity(values), values.bfloat16().float())
+    values[3, 5] = torch.nan
+    assert identity(values).isnan().any(1).tolist() == [row == 3 for row in range(7)]
+
+
 @pytest.mark.parametrize("quant", [None, "int8", "int4"])
 def test_tiles_need_no_particular_instruction_set(monkeypatch, quant):
-    monkeypatch.setattr(cpu_kernels, "host_tiles", cache(lambda kind, group=0: Tiles(kind, group, "generic", "")))
+    monkeypatch.setattr(cpu_kernels, "host_prefers_pairs", lambda: False)
+    monkeypatch.setattr(cpu_kernels, "host_tiles", generic_tiles)
     case = Product(quant, 11, norm=True)
     assert relative_error(case.run(kernels_for(CPU), torch.bfloat16), case.expected(torch.bfloat16)) < tolerance(case)
 
 
 @pytest.mark.skipif("x86_64" not in llvm.get_process_triple(), reason="needs LLVM's x86 target")
-@pytest.mark.parametrize("kind", ["bfloat16", "float8_e4m3fn", "int8", "int4"])
+@pytest.mark.parametrize("kind", ["bfloat16", PAIRED, "float8_e4m3fn", "int8", "int4"])
 def test_tiles_compile_for_avx512(kind):
-    addresses = Tiles(kind, 64, "icelake-server", "+avx512bw").addresses
+    addresses = Tiles(kind, 64, "cooperlake", "+avx512bw,+avx512bf16").addresses
     assert len(addresses) >= 8 and addresses.all()
 
 

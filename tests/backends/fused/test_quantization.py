@@ -67,7 +67,8 @@ def test_switches_do_not_change_what_a_format_costs(quant, limit):
     assert limit / 5 < errors[0] < limit and errors[1:] == approx(errors[:1] * 2, rel=0.1)
 
 
-def test_rows_state_the_bytes_and_the_arithmetic_that_run():
+def test_rows_state_the_bytes_and_the_arithmetic_that_run(monkeypatch):
+    monkeypatch.setattr("harness.backends.fused.cpu.kernels.host_prefers_pairs", lambda: False)
     cell = tiny_cell("llama", "bfloat16")
     linear = sum(module.weight.numel() for module in tiny_model(cell).modules() if isinstance(module, torch.nn.Linear))
     for quant, bits, arithmetic in [(None, 16, "float32"), ("int8", 8, "int16"), ("int4", 4.5, "int16")]:

@@ -6,10 +6,10 @@ In a page, keys are panels of 16 tokens, [page_size / 16, head_dim, 16], and val
 
 from typing import Any
 
-from numba import float32, int16, uint8
+from numba import float32, uint8
 
 from harness.backends.fused.cpu.intrinsics import (
-    bits_of,
+    bfloat16_bits,
     exp,
     floats,
     half_bits,
@@ -80,7 +80,7 @@ def _write(rounding: int, page: int, index: int, value: float) -> None:
     if rounding == FLOAT32:
         floats(page)[index] = value
     elif rounding == BFLOAT16:
-        shorts(page)[index] = int16((bits_of(value) + 0x7FFF + (bits_of(value) >> 16 & 1)) >> 16)
+        shorts(page)[index] = bfloat16_bits(value)
     elif rounding == FLOAT16:
         shorts(page)[index] = half_bits(value)
     else:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import float32, int32, int64, njit, types, void
+from numba import float32, int16, int32, int64, njit, types, void
 from numba.core.cgutils import get_or_insert_function
 from numba.extending import intrinsic
 
@@ -27,13 +27,13 @@ def _pointer(target: Any) -> Any:
     return _instruction(target(int64), lambda code, result, address: code.inttoptr(address, result))
 
 
-floats, shorts = _pointer(types.CPointer(float32)), _pointer(types.CPointer(types.int16))
+floats, shorts = _pointer(types.CPointer(float32)), _pointer(types.CPointer(int16))
 octets, ints, longs = (_pointer(types.CPointer(kind)) for kind in (types.uint8, int32, int64))
 untyped = _pointer(types.voidptr)
 bits_of = _instruction(int32(float32), lambda code, result, value: code.bitcast(value, result))
 from_bits = _instruction(float32(int32), lambda code, result, value: code.bitcast(value, result))
 half_bits = _instruction(
-    types.int16(float32), lambda code, result, value: code.bitcast(code.fptrunc(value, ir.HalfType()), result)
+    int16(float32), lambda code, result, value: code.bitcast(code.fptrunc(value, ir.HalfType()), result)
 )
 atomic_load = _instruction(
     int64(int64), lambda code, _, address: code.load_atomic(code.inttoptr(address, _LONG.as_pointer()), "acquire", 8)
@@ -97,6 +97,12 @@ def exp(x: float) -> float:
     series = ((r * float32(1 / 5040) + float32(1 / 720)) * r + float32(1 / 120)) * r + float32(1 / 24)
     series = (((series * r + float32(1 / 6)) * r + float32(1 / 2)) * r + float32(1)) * r + float32(1)
     return series * from_bits(int32((bits_of(shifted) + 127) << 23))
+
+
+@inline
+def bfloat16_bits(x: float) -> int:
+    """The nearest bfloat16, with ties to even."""
+    return int16((bits_of(x) + 0x7FFF + (bits_of(x) >> 16 & 1)) >> 16)
 
 
 @inline

@@ -13,7 +13,7 @@ from harness.backends.fused.cpu.attention import scratch_bytes
 from harness.backends.fused.cpu.machine import launcher
 from harness.backends.fused.cpu.packing import Arena, to_panels
 from harness.backends.fused.cpu.products import SUMS_BYTES
-from harness.backends.fused.cpu.tiles import LANES, host_tiles
+from harness.backends.fused.cpu.tiles import LANES, PAIRED, host_prefers_pairs, host_tiles
 from harness.backends.fused.formats import FP8
 from harness.backends.fused.instructions import Attend, Instruction, Norm, Program, Project, Rows
 from harness.backends.fused.projections import Projection
@@ -29,8 +29,9 @@ class NumbaKernels:
     native_fp8 = False
 
     def __init__(self, whole_programs: bool = True) -> None:
-        self.native_bfloat16 = has_native_bfloat16(torch.device("cpu"))
-        self.most_rows = library.MOST_ROWS if self.native_bfloat16 else 4 * records.BLOCK_ROWS
+        self._pairs = host_prefers_pairs()
+        self._library = has_native_bfloat16(torch.device("cpu")) and not self._pairs
+        self.most_rows = library.MOST_ROWS if self._library else 4 * records.BLOCK_ROWS
         self._whole_programs = whole_programs
         self._launch = launcher()
         self._arena = Arena()
@@ -41,17 +42,19 @@ class NumbaKernels:
     def arithmetic(self, quant: str | None, dtype: torch.dtype, batch_size: int) -> str:
         if quant:
             return f"{dtype_name(FP8)} emulated in float32" if quant == "fp8" else "int16"
-        return "float32, bfloat16 in long prefills" if self.native_bfloat16 and dtype == torch.bfloat16 else "float32"
+        if dtype == torch.bfloat16 and (self._pairs or self._library):
+            return "bfloat16" if self._pairs else "float32, bfloat16 in long prefills"
+        return "float32"
 
     def pack(self, projection: Projection) -> None:
-        panels = self._arena.keep(to_panels(projection.matrix, projection.gated))
+        panels = self._arena.keep(to_panels(projection.matrix, projection.gated, self._pairs and _can_pair(projection)))
         if projection.quant == "int4":
             projection.weight, projection.weight_scale = panels, None
         else:
             projection.weight = panels.view(projection.weight.dtype)
 
     def build(self, instructions: Sequence[Instruction]) -> Program:
-        return _Program(instructions, self._launch, self._whole_programs, self.native_bfloat16)
+        return _Program(instructions, self._launch, self._whole_programs, self._pairs, self._library)
 
 
 class _Program:
@@ -60,13 +63,15 @@ class _Program:
         instructions: Sequence[Instruction],
         launch: Callable[[int, int], None],
         whole: bool,
-        native_bfloat16: bool,
+        pairs: bool,
+        use_library: bool,
     ) -> None:
         self._instructions, self._launch, self._whole = instructions, launch, whole  # and so their tensors stay alive
-        self._for_library = [native_bfloat16 and library.suits_library(step) for step in instructions]
+        self._pairs = pairs
+        self._for_library = [use_library and library.suits_library(step) for step in instructions]
         self._most_rows = min(len(step.source) for step in instructions)
         widest = max(step.source.shape[1] for step in instructions)
-        self._inputs, self._row_steps = torch.empty(self._most_rows, widest), torch.empty(self._most_rows)
+        self._inputs, self._row_steps = torch.empty(self._most_rows, _padded(widest)), torch.empty(self._most_rows)
         needs = [
             scratch_bytes(s.group, s.cache.head_dim, s.cache.capacity) for s in instructions if isinstance(s, Attend)
         ]
@@ -109,7 +114,8 @@ class _Program:
         self._launch(self._job_address, self._threads)
 
     def _project(self, step: Project) -> list[Fields]:
-        layer, rounding = step.projection, _ROUNDED_TO[step.projection.quant]
+        layer, paired = step.projection, self._pairs and _can_pair(step.projection)
+        rounding = records.BFLOAT16 if paired else _ROUNDED_TO[layer.quant]
         shared = {
             "inputs": layer.inputs,
             "group_size": layer.group_size,
@@ -117,8 +123,8 @@ class _Program:
             "row_steps": self._row_steps if rounding == records.INT16 else None,
         }
         steps, source = [], step.source
-        if step.norm or layer.quant:
-            source = self._inputs.view(-1)[: self._most_rows * layer.inputs].view(-1, layer.inputs)
+        if step.norm or rounding != records.FLOAT32:
+            source = self._inputs.view(-1)[: self._most_rows * _padded(layer.inputs)].view(self._most_rows, -1)
             preparing = {
                 "operation": records.PREPARE,
                 "rounding": rounding,
@@ -126,7 +132,7 @@ class _Program:
                 **_norm(step.norm),
             }
             steps.append(shared | preparing | _between(step.source, source))
-        kind = layer.quant if rounding == records.INT16 else dtype_name(layer.weight.dtype)
+        kind = PAIRED if paired else layer.quant if rounding == records.INT16 else dtype_name(layer.weight.dtype)
         multiplying = shared | _tiles(kind, layer.group_size) | _between(source, step.target)
         multiplying |= {"operation": records.MULTIPLY, "gate": step.gate_code, "add": step.accumulate}
         panel_bytes = layer.weight[0].nbytes
@@ -141,6 +147,15 @@ class _Program:
             part |= {"weights": layer.weight[index], "target": step.target[0, index * half :]}
             steps.append(multiplying | part | {"outputs": half, "panel_bytes": 2 * panel_bytes})
         return steps
+
+
+def _can_pair(layer: Projection) -> bool:
+    return layer.weight.dtype == torch.bfloat16 and layer.inputs % 2 == 0
+
+
+def _padded(width: int) -> int:
+    """An odd number of cache lines, which keeps a tile's rows of inputs out of each other's cache sets."""
+    return (-(-width // LANES) | 1) * LANES
 
 
 def _attend(step: Attend) -> list[Fields]:

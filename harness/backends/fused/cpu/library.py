@@ -1,7 +1,7 @@
-"""Long bfloat16 prefills on processors that multiply bfloat16 natively (AVX-512 BF16, AMX, Arm's BF16).
+"""Long bfloat16 prefills on processors that multiply bfloat16 with AMX or Arm's BF16.
 
-Our tiles multiply in float32. That costs nothing while memory is the limit, but with many rows it would waste those
-units, so the products go to torch's own library.
+There, our tiles multiply in float32. That costs nothing while memory is the limit, but with many rows it would waste
+those units, so the products go to torch's own library.
 """
 
 import torch

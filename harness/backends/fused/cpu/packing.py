@@ -12,7 +12,7 @@ from harness.backends.fused.formats import Matrix, int4_codes
 BLOCK_BYTES = 2**26
 
 
-def to_panels(matrix: Matrix, gated: bool) -> Tensor:
+def to_panels(matrix: Matrix, gated: bool, paired: bool) -> Tensor:
     """Bytes, [panels, size], in the layouts that `tiles` describes. INT4's steps and offsets go in with its codes."""
     if matrix.quant == "int4":
         assert matrix.scales is not None
@@ -21,7 +21,7 @@ def to_panels(matrix: Matrix, gated: bool) -> Tensor:
         words = (codes[..., 0::2] | codes[..., 1::2] << 4).flatten(2)
         units = torch.cat([words, matrix.scales.view(torch.uint8)], 2).view(torch.int32).flatten(1)
     else:
-        unit = 2 if matrix.quant == "int8" else matrix.values.itemsize
+        unit = matrix.values.itemsize * (2 if paired or matrix.quant == "int8" else 1)
         units = matrix.values.contiguous().view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[unit])
     halves = units.unflatten(0, (2 if gated else 1, -1))
     if spare := -halves.shape[1] % LANES:

@@ -7,6 +7,7 @@ import numpy as np
 from numba import float32, int16, int32
 
 from harness.backends.fused.cpu.intrinsics import (
+    bfloat16_bits,
     call_tile,
     exp,
     floats,
@@ -18,7 +19,7 @@ from harness.backends.fused.cpu.intrinsics import (
     round_to_fp8,
     shorts,
 )
-from harness.backends.fused.cpu.records import BLOCK_PANELS, BLOCK_ROWS, FP8, INT16
+from harness.backends.fused.cpu.records import BFLOAT16, BLOCK_PANELS, BLOCK_ROWS, FLOAT32, FP8, INT16
 from harness.backends.fused.cpu.tiles import LANES
 
 SUMS_STRIDE = 4 * LANES * BLOCK_PANELS
@@ -40,13 +41,16 @@ def prepare_row(step: Any, row: int, scratch: int) -> None:
     size, target = step.inputs, step.target + row * step.target_stride
     values = floats(step.source + row * step.source_stride)
     if step.gain:
-        normed = floats(scratch if step.rounding in (FP8, INT16) else target)
+        normed = floats(target if step.rounding == FLOAT32 else scratch)
         normalize(values, normed, size, floats(step.gain), step.epsilon)
         values = normed
     if step.rounding == FP8:
         multiplier, shift = float32(1) / step.multiplier, floats(step.shift)
         for k in range(size):
             floats(target)[k] = round_to_fp8((values[k] - shift[k]) * multiplier)
+    elif step.rounding == BFLOAT16:
+        for k in range(size):
+            shorts(target)[k] = bfloat16_bits(values[k])
     elif step.rounding == INT16:
         floats(step.row_steps)[row] = _round_to_int16(values, target, size, step.group_size)
 

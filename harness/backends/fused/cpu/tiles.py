@@ -16,11 +16,22 @@ from llvmlite import ir
 
 LANES = 16
 PREFETCH_BYTES = 2048
+PAIRED = "bfloat16 pairs"  # the kind whose weights and inputs are both bfloat16, for AVX-512's dot product
 INT8_RUN = 512  # the most products of int8 and int16 that an int32 can sum
 
 _BYTE, _SHORT, _INT, _LONG, _FLOAT = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _FLOATS, _INTS, _PAIRS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES), ir.VectorType(_SHORT, 2 * LANES)
-_ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1}
+_ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, PAIRED: 4}
+
+
+class _Bfloat16(ir.Type):
+    """llvmlite has no class for this type of LLVM's."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOAT16_PAIRS = ir.VectorType(_Bfloat16(), 2 * LANES)
 
 
 class Tiles:
@@ -44,6 +55,12 @@ class Tiles:
         self._engine = llvm.create_mcjit_compiler(code, machine)
         self._engine.finalize_object()
         self.addresses = np.array([self._engine.get_function_address(f"tile{n + 1}") for n in range(most_rows)])
+
+
+def host_prefers_pairs() -> bool:
+    """With AMX the same instruction is no faster than float32, and only torch's library uses the fast units."""
+    features = llvm.get_host_cpu_features()
+    return bool(features.get("avx512bf16") and not features.get("amx-bf16"))
 
 
 @cache
@@ -76,8 +93,10 @@ class _Tile:
         self.code.ret_void()
 
     def float_product(self, kind: str) -> None:
-        """The panel is [depth, 16] of `kind`, and the inputs are float32."""
+        """The panel is [depth, 16] of `kind`, and the inputs are float32. For PAIRED, both are pairs of bfloat16."""
         code, size = self.code, LANES * _ITEM_BYTES[kind]
+        depth = code.lshr(self.depth, _LONG(1)) if kind == PAIRED else self.depth
+        multiply_add = self.multiply_add_pairs if kind == PAIRED else self.multiply_add
         chains = max(1, 4 // self.rows)  # independent sums, which hide an addition's latency
         totals = [[self.variable(_FLOATS) for _ in range(chains)] for _ in range(self.rows)]
 
@@ -88,13 +107,14 @@ class _Tile:
             weights = self.load_floats(kind, address)
             for row, inputs in enumerate(self.inputs):
                 value = self.spread(self.load(_FLOAT, self.at(inputs, start, 4, ahead * 4)))
-                self.update(totals[row][ahead % chains], self.multiply_add, weights, value)
+                self.update(totals[row][ahead % chains], multiply_add, weights, value)
 
-        whole = code.and_(self.depth, _LONG(-4))
-        with self.loop(_LONG(0), whole, 4) as k:
-            for ahead in range(4):
+        unrolled = 1 if kind == PAIRED and self.rows > 4 else 4  # unrolled, many rows' addresses leave the registers
+        whole = code.and_(depth, _LONG(-unrolled))
+        with self.loop(_LONG(0), whole, unrolled) as k:
+            for ahead in range(unrolled):
                 multiply(k, ahead)
-        with self.loop(whole, self.depth, 1) as k:
+        with self.loop(whole, depth, 1) as k:
             multiply(k, 0)
         for address, parts in zip(self.sums, totals, strict=True):
             for part in parts:
@@ -102,7 +122,7 @@ class _Tile:
 
     def load_floats(self, kind: str, address: ir.Value) -> ir.Value:
         code, shorts, halves = self.code, ir.VectorType(_SHORT, LANES), ir.VectorType(ir.HalfType(), LANES)
-        if kind == "float32":
+        if kind in ("float32", PAIRED):
             return self.load(_FLOATS, address)
         if kind == "bfloat16":
             return code.bitcast(code.shl(code.zext(self.load(shorts, address), _INTS), _filled(_INTS, 16)), _FLOATS)
@@ -111,6 +131,19 @@ class _Tile:
         # Moved into a float16's fields, an FP8 number reads as 1/256 of its value.
         bits = code.shl(code.sext(self.load(ir.VectorType(_BYTE, LANES), address), shorts), _filled(shorts, 7))
         return code.fpext(code.bitcast(code.and_(bits, _filled(shorts, 0xBFFF)), halves), _FLOATS)
+
+    def multiply_add_pairs(self, first: ir.Value, second: ir.Value, total: ir.Value) -> ir.Value:
+        code = self.code
+        if "+avx512bf16" in self.features:
+            pairs = (code.bitcast(vector, _BFLOAT16_PAIRS) for vector in (first, second))
+            return self.call("llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, total, *pairs)
+        mine, theirs = (self.split_pairs(code.bitcast(vector, _INTS)) for vector in (first, second))
+        return self.multiply_add(mine[1], theirs[1], self.multiply_add(mine[0], theirs[0], total))
+
+    def split_pairs(self, words: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """The bfloat16 in the low half of each word, and the one in its high half."""
+        low, high = self.code.shl(words, _filled(_INTS, 16)), self.code.and_(words, _filled(_INTS, -65536))
+        return self.code.bitcast(low, _FLOATS), self.code.bitcast(high, _FLOATS)
 
     def int8_product(self) -> None:
         """The panel is [depth / 2, 16, 2] of int8, and the inputs are int16."""
@@ -147,9 +180,7 @@ class _Tile:
                         self.multiply_pairs(totals, codes, k, ahead + 2 * nibble)
             address = code.add(start, _LONG(size - 64))
             self.prefetch(address)
-            grid = self.load(_INTS, address)
-            step = code.bitcast(code.shl(grid, _filled(_INTS, 16)), _FLOATS)
-            offset = code.bitcast(code.and_(grid, _filled(_INTS, -65536)), _FLOATS)
+            step, offset = self.split_pairs(self.load(_INTS, address))
             for inputs, sums, total in zip(self.inputs, self.sums, totals, strict=True):
                 self.add_to(sums, code.sitofp(code.load(total), _FLOATS), step)
                 self.add_to(
