@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from harness.pipeline import Pipeline
 
 __all__ = ["Aborted", "BadInput", "Pipeline", "compare", "load", "run"]
-__version__ = "0.1.1"
+__version__ = "0.1.2"
 
 # Imported on first use, because workers import this package too and must not load Hydra or pandas.
 _HOMES = {

@@ -87,6 +87,11 @@ class Placement:
     max_memory: dict[Any, Any] = setting(dict, "Weight budget by device, as in {0:10GiB,cpu:30GiB}. The rest: disk.")
     no_split: list[str] = setting(list, "Module classes that must stay on one device.")
 
+    @property
+    def named_devices(self) -> list[Any]:
+        """Accelerate uses these and no others. If there are none, it chooses."""
+        return list(self.device_map.values() if isinstance(self.device_map, dict) else self.max_memory)
+
 
 @dataclass
 class Cell:

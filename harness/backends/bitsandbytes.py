@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from bitsandbytes.nn import Linear4bit, Linear8bitLt
 from transformers import PreTrainedModel
 
@@ -20,9 +21,21 @@ def add_quantization(facts: Facts, model: PreTrainedModel, cell: Cell) -> None:
     if (asked := cell.backend.get("quant")) not in (None, facts.quant):
         raise Unsupported(f"This checkpoint is already {facts.quant}, so it cannot be {asked}.\nUse backend=hf.")
     facts.quantized_fraction = converted_share(linear_sizes(skeleton(cell)), model, set(layers).__contains__)
+    if facts.quant == "int8":
+        facts.compute_dtype = "int8"
+    elif _repacks_for_bfloat16(layers):
+        facts.compute_dtype = "bfloat16"
     # The scales are neither parameters nor buffers.
     scales = tensor_bytes(
         layer.weight.SCB if facts.quant == "int8" else layer.weight.quant_state.absmax for layer in layers
     )
     facts.weight_bytes += scales
     facts.step_bytes += scales
+
+
+def _repacks_for_bfloat16(layers: list[Any]) -> bool:
+    """On some CPUs a 4-bit layer's first call shrinks its scales, and it multiplies in bfloat16 from then on."""
+    on_cpu = [layer for layer in layers if layer.weight.is_cpu]
+    for layer in on_cpu:
+        layer(torch.zeros(1, layer.in_features, dtype=layer.compute_dtype))
+    return any(getattr(layer.weight.quant_state, "packing_format_for_cpu", False) for layer in on_cpu)

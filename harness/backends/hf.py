@@ -89,6 +89,9 @@ class HF(Backend):
         from harness.backends.engine import TransformersEngine
         from harness.backends.facts import read_facts
 
+        if world.device.type == "cuda" and not any(parameter.is_cuda for parameter in model.parameters()):
+            # Accelerate would run it on the CPU, and the row would name the GPU.
+            raise Unsupported("placement left no layer on a GPU.\nRaise placement.max_memory, or use device=cpu.")
         facts = read_facts(model, details={"attention": model.config._attn_implementation})
         if getattr(model, "hf_quantizer", None):
             from harness.backends.bitsandbytes import add_quantization

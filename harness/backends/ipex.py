@@ -88,6 +88,7 @@ class IPEX(OnShards):
         facts = read_facts(model, **known)  # now, since IPEX repacks the same weights out of sight
         model.config.architectures = [type(model).__name__]  # IPEX picks its layers by this
         model.config.use_cache = True
+        model.config.lm_head_generation = True  # or a prefill runs the head on every position, unlike transformers'
         model = ipex.llm.optimize(model, dtype=getattr(torch, cell.dtype), inplace=True)
         classes = [type(module).__name__ for module in model.modules()]
         facts.details |= {

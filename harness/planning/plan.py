@@ -70,8 +70,13 @@ def reading_python(cell: Cell) -> str:
 def place(plan: Planned, devices: dict[str, Any], local_ranks: int | None) -> None:
     """Resolve `auto` against the machine, and refuse what its devices cannot do."""
     cell, backend = plan.cell, plan.backend
+    named = cell.placement.named_devices
+    without_gpu = bool(named) and all(name in ("cpu", "disk") for name in named)
     if cell.device == "auto":
-        cell.device = next((name for name in backend.devices if name in devices), backend.devices[0])
+        present = ["cpu"] if without_gpu else devices
+        cell.device = next((name for name in backend.devices if name in present), backend.devices[0])
+    elif cell.device == "cuda" and without_gpu:
+        raise BadInput("device=cuda, but placement names no GPU.\nAdd a GPU's number to it, or use device=cpu.")
     if cell.device not in backend.devices:
         plan.refusal = f"backend={backend.name} does not run on {cell.device}.\nUse device={backend.devices[0]}."
     elif cell.device not in devices:

@@ -55,6 +55,13 @@ def test_ipex_fuses_layers_and_gives_the_same_tokens(sweep, tiny, ipex, ranks):
     assert "bigdl-llm" not in environment["versions"], "it can see our site-packages"
 
 
+def test_ipex_computes_no_logits_for_the_earlier_tokens_of_a_prompt(sweep, tiny, ipex):
+    model = tiny(vocab_size=2**17, hidden_size=64, intermediate_size=64)
+    work = ("workload.batch_size=20", "workload.prompt_tokens=240", "workload.new_tokens=2")
+    row = sweep(f"model={model}", "backend=ipex", *work, UNSCORED).iloc[0]
+    assert row["peak_memory_bytes"] < 20 * 240 * 2**17 * 4
+
+
 def test_ipex_refuses_a_model_that_it_would_leave_as_it_is(sweep, tiny, ipex):
     row = sweep(f"model={tiny('gpt2')}", "backend=ipex", UNSCORED).iloc[0]
     assert (row["status"], row["error"][:22]) == ("unsupported", "IPEX optimises nothing")
@@ -143,6 +150,17 @@ def test_bitsandbytes_rows_are_smaller_and_scored(sweep, tiny):
     assert nf4["weight_bytes"] < int8["weight_bytes"] < whole["weight_bytes"] / 2
     assert whole["kl"] < 1e-6 < int8["kl"] < nf4["kl"] < 1
     assert (int8["quant"], nf4["quant"], nf4["quantized_fraction"]) == ("int8", "nf4", pytest.approx(0.9))
+
+    from bitsandbytes.nn import LinearNF4
+
+    layer = LinearNF4(256, 256, bias=False, compute_dtype=torch.float32, compress_statistics=False).to("cpu").eval()
+    with torch.no_grad():
+        product = layer(torch.randn(3, 256))
+    rounds = torch.equal(product, product.bfloat16().float())  # it does on CPUs with AVX-512 BF16
+    assert (int8["compute_dtype"], nf4["compute_dtype"]) == ("int8", "bfloat16" if rounds else "float32")
+    quantized = 2 * (2 * 256 * 256 + 2 * 256 * 128 + 3 * 256 * 512)
+    held = quantized // 2 + quantized // 64 * layer.weight.quant_state.absmax.itemsize
+    assert nf4["weight_bytes"] == whole["weight_bytes"] - 4 * quantized + held
 
 
 def test_a_bitsandbytes_checkpoint_is_labelled_as_one_and_never_passed_off_as_compiled(sweep, tiny, tmp_path):

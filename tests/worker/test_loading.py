@@ -9,7 +9,10 @@ from safetensors.torch import load_file, save_file
 from harness.backends.fused.formats import Matrix
 from harness.backends.fused.projections import Projection
 from harness.backends.hf import HF
-from harness.config import Cell, Model
+from harness.config import Cell, Model, Placement
+from harness.errors import BadInput, Unsupported
+from harness.planning.plan import Planned, place
+from harness.worker.inspection import describe_devices
 from harness.worker.job import Batch
 from harness.worker.loading import load_mapped, load_model
 from harness.worker.timing import make_request
@@ -39,6 +42,30 @@ def test_a_batch_runs_the_products_of_plain_transformers(tiny, way):
 def test_a_merged_head_reads_its_weights_once_for_a_whole_batch():
     head, last_tokens = Projection(Matrix(torch.ones(5, 8))), torch.ones(3, 4, 8)[:, -1:]
     assert products(lambda: head(last_tokens)) == [("aten::mm", [[3, 8], [8, 5]])]
+
+
+@pytest.mark.parametrize(
+    ("placement", "device"),
+    [
+        (Placement(), "cuda"),
+        (Placement("balanced"), "cuda"),
+        (Placement(max_memory={0: "1GB", "cpu": "9GB"}), "cuda"),
+        (Placement(max_memory={"cpu": "9GB"}), "cpu"),
+        (Placement({"model": "cpu", "lm_head": "disk"}, {0: "1GB"}), "cpu"),
+    ],
+)
+def test_a_placement_without_a_gpu_is_never_labelled_as_one(placement, device):
+    devices = dict.fromkeys(("cpu", "cuda"), describe_devices()["cpu"])
+    place(plan := Planned(Cell(placement=placement), HF()), devices, None)
+    assert plan.cell.device == device
+    if device == "cpu":
+        with pytest.raises(BadInput, match="placement names no GPU"):
+            place(Planned(Cell(device="cuda", placement=placement), HF()), devices, None)
+
+
+def test_a_model_that_did_not_reach_the_gpu_is_refused(tiny):
+    with pytest.raises(Unsupported, match="no layer on a GPU"):
+        HF().prepare(plain.load(tiny()), Cell(), World(torch.device("cuda"), Path()))
 
 
 def test_half_the_layers_on_disk_give_the_same_tokens(sweep):
