@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The fused backend beside its peers on a CPU. The peers need llama.cpp (see presets/) and `harness setup ipex`.
 #
-#     benchmarks/fused_cpu.sh [integers] [floats] [ladder] [batch] [long] [start]     all of them by default
+#     benchmarks/fused_cpu.sh [integers] [floats] [lead] [ladder] [batch] [long] [start]     all of them by default
 #
 # Tables go to $RESULTS (results/cpu).
 set -euo pipefail
@@ -11,7 +11,7 @@ sweep() {
     harness -m --config-dir benchmarks/presets device=cpu "$@" "output=${RESULTS:-results/cpu}/fused-cpu-$part"
 }
 
-[ $# -gt 0 ] || set -- integers floats ladder batch long start
+[ $# -gt 0 ] || set -- integers floats lead ladder batch long start
 few=(workload.new_tokens=8 measure.warmup=1 measure.repeats=3 fidelity.enabled=false)
 rounds=measure.rounds=3
 for part in "$@"; do
@@ -20,7 +20,11 @@ for part in "$@"; do
         sweep backend=bigdl,llama-cpp-q4_0,fused-int4,llama-cpp-q8_0,fused-int8 dtype=bf16 workload.new_tokens=64 "$rounds"
         ;;
     floats) sweep backend=ipex,fused dtype=fp32,bf16 workload.new_tokens=64 "$rounds" ;;
-    ladder) sweep +experiment=ladder dtype=fp32 measure.repeats=3 ;;
+    lead)
+        sweep backend=llama-cpp-q4_0,fused-int4,ipex,fused dtype=bf16 workload.new_tokens=64 measure.rounds=12 \
+            fidelity.enabled=false
+        ;;
+    ladder) sweep +experiment=ladder dtype=fp32 measure.repeats=3 "$rounds" ;;
     batch) sweep backend=hf-compiled,fused model=qwen3-0.6b model.weights=random workload.batch_size=8 "${few[@]}" "$rounds" ;;
     long) sweep backend=hf-compiled,fused workload.prompt_tokens=2048 "${few[@]}" "$rounds" ;;
     start)
