@@ -34,7 +34,7 @@ def load(name, backend, dtype):
     if backend == "ipex":
         import intel_extension_for_pytorch as ipex
 
-        model.config.lm_head_generation = True  # as in Intel's own benchmark
+        model.config.lm_head_generation = True  # the last position only, as in transformers
         return ipex.llm.optimize(model, dtype=dtype, inplace=True)
     return model
 

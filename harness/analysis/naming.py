@@ -79,7 +79,7 @@ class Names:
         also = [key for key in also if key not in _ASKED_BY]
         self.settings = {pool: _settings(pool) | {key: as_text(pool.value(key)) for key in also} for pool in pools}
         self.varying = self._find_varying()
-        self._cells = {pool: {key: own.get(key, "") for key in self.varying} for pool, own in self.settings.items()}
+        self._cells = self._varying_settings()
         self.environments: dict[str, str] = {}  # what sets each apart, and its number, if names need them
         self._tell_twins_apart()
 
@@ -136,9 +136,11 @@ class Names:
                     described = phrase({key: as_text(pool.environment.get(key)) or "none" for key in keys}, width=200)
                     text = self.environments.setdefault(described, str(len(self.environments) + 1))
                 self.settings[pool][column] = text
-            for pool, settings in self.settings.items():
-                self._cells[pool][column] = settings.get(column, "")
+            self._cells = self._varying_settings()
             groups = self._alike(measured)
+
+    def _varying_settings(self) -> dict[Pool, dict[str, str]]:
+        return {pool: {key: own.get(key, "") for key in self.varying} for pool, own in self.settings.items()}
 
     def _alike(self, pools: Iterable[Pool]) -> list[list[Pool]]:
         groups = defaultdict(list)

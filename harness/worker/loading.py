@@ -80,7 +80,7 @@ def _adopt(model: PreTrainedModel, weights: dict[str, torch.Tensor]) -> PreTrain
         # A config may say "tied" of a checkpoint that has two different matrices, and then both count.
         tied = name != owner and (name not in weights or weights[name].data_ptr() == weights[owner].data_ptr())
         adopted[name] = adopted[owner] if tied else torch.nn.Parameter(weights[name], requires_grad=False)
-    model.load_state_dict(weights | adopted, strict=False, assign=True)
+    model.load_state_dict(weights | adopted, strict=False, assign=True)  # each takes the skeleton's requires_grad
     return model
 
 

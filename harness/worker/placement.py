@@ -26,7 +26,7 @@ def check_placement(cell: Cell, skeleton: PreTrainedModel) -> None:
         if device_map and not any(not key or f"{name}.".startswith(f"{key}.") for key in device_map):
             raise BadInput(f"placement.device_map gives {name} no device.\nAdd its module to the map.")
     gpus = torch.cuda.device_count() if cell.device == "cuda" else 0
-    for device in map(_device, [*device_map.values(), *cell.placement.max_memory]):
+    for device in map(_device, cell.placement.named_devices):
         if device not in ("cpu", "disk", *range(gpus)):
             raise BadInput(
                 f"placement names the device {device}, but device={cell.device} has {gpus} GPUs here.\n"

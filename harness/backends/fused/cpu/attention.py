@@ -22,7 +22,7 @@ from harness.backends.fused.cpu.intrinsics import (
     round_to_fp8,
     shorts,
 )
-from harness.backends.fused.cpu.products import multiply_rows, normalize
+from harness.backends.fused.cpu.products import multiply_rows, normalize, padded
 from harness.backends.fused.cpu.records import ATTENTION_ROWS, BFLOAT16, FLOAT16, FLOAT32
 from harness.backends.fused.cpu.tiles import LANES
 
@@ -113,8 +113,7 @@ def attend_tokens(step: Any, job: Any, task: int, scratch: int) -> None:
     position, rows = ints(job.positions)[first] + 0, count * group
     start = max(0, position - step.window + 1) // LANES * LANES if step.window else 0
     end = position + count
-    # An odd number of lines keeps rows of scores out of each other's cache sets.
-    head_stride, stride = 4 * LANES * -(-size // LANES), 4 * LANES * (-(-(end - start) // LANES) | 1)
+    head_stride, stride = 4 * LANES * -(-size // LANES), 4 * padded(end - start)
     queries, sums, scores = scratch, scratch + rows * head_stride, scratch + 2 * rows * head_stride
 
     for row in range(rows):

@@ -12,7 +12,7 @@ from harness.backends.fused.cpu import library, records
 from harness.backends.fused.cpu.attention import scratch_bytes
 from harness.backends.fused.cpu.machine import launcher
 from harness.backends.fused.cpu.packing import Arena, to_panels
-from harness.backends.fused.cpu.products import SUMS_BYTES
+from harness.backends.fused.cpu.products import SUMS_BYTES, padded
 from harness.backends.fused.cpu.tiles import LANES, PAIRED, host_prefers_pairs, host_tiles
 from harness.backends.fused.formats import FP8
 from harness.backends.fused.instructions import Attend, Instruction, Norm, Program, Project, Rows
@@ -71,7 +71,7 @@ class _Program:
         self._for_library = [use_library and library.suits_library(step) for step in instructions]
         self._most_rows = min(len(step.source) for step in instructions)
         widest = max(step.source.shape[1] for step in instructions)
-        self._inputs, self._row_steps = torch.empty(self._most_rows, _padded(widest)), torch.empty(self._most_rows)
+        self._inputs, self._row_steps = torch.empty(self._most_rows, padded(widest)), torch.empty(self._most_rows)
         needs = [
             scratch_bytes(s.group, s.cache.head_dim, s.cache.capacity) for s in instructions if isinstance(s, Attend)
         ]
@@ -124,7 +124,7 @@ class _Program:
         }
         steps, source = [], step.source
         if step.norm or rounding != records.FLOAT32:
-            source = self._inputs.view(-1)[: self._most_rows * _padded(layer.inputs)].view(self._most_rows, -1)
+            source = self._inputs.view(-1)[: self._most_rows * padded(layer.inputs)].view(self._most_rows, -1)
             preparing = {
                 "operation": records.PREPARE,
                 "rounding": rounding,
@@ -151,11 +151,6 @@ class _Program:
 
 def _can_pair(layer: Projection) -> bool:
     return layer.weight.dtype == torch.bfloat16 and layer.inputs % 2 == 0
-
-
-def _padded(width: int) -> int:
-    """An odd number of cache lines, which keeps a tile's rows of inputs out of each other's cache sets."""
-    return (-(-width // LANES) | 1) * LANES
 
 
 def _attend(step: Attend) -> list[Fields]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from numba import float32, int16, int32
+from numba.extending import register_jitable
 
 from harness.backends.fused.cpu.intrinsics import (
     bfloat16_bits,
@@ -24,6 +25,12 @@ from harness.backends.fused.cpu.tiles import LANES
 
 SUMS_STRIDE = 4 * LANES * BLOCK_PANELS
 SUMS_BYTES = SUMS_STRIDE * BLOCK_ROWS
+
+
+@register_jitable
+def padded(width: int) -> int:
+    """Floats in an odd number of cache lines, which keeps a tile's rows out of each other's cache sets."""
+    return (-(-width // LANES) | 1) * LANES
 
 
 @reduction

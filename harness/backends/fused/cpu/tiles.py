@@ -58,7 +58,7 @@ class Tiles:
 
 
 def host_prefers_pairs() -> bool:
-    """With AMX the same instruction is no faster than float32, and only torch's library uses the fast units."""
+    """Not with AMX, whose units only torch's library uses."""
     features = llvm.get_host_cpu_features()
     return bool(features.get("avx512bf16") and not features.get("amx-bf16"))
 
